@@ -1,0 +1,41 @@
+"""Convert, quantize, check and compile language models for Rebellions (RBLN) NPUs. See docs/python.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .api import calibrate_scales, compile, convert, evaluate, generate, inspect, load, quantize, report
+from .errors import RblnQuantError, SdkError, UsageError
+from .scheme import QuantizationConfig
+from .version import __version__
+from .workflow import run
+
+if TYPE_CHECKING:
+    from .quant.linear import Fp8Linear, Int4Linear, Int8Linear
+
+__all__ = [
+    "Fp8Linear",
+    "Int4Linear",
+    "Int8Linear",
+    "QuantizationConfig",
+    "RblnQuantError",
+    "SdkError",
+    "UsageError",
+    "__version__",
+    "calibrate_scales",
+    "compile",
+    "convert",
+    "evaluate",
+    "generate",
+    "inspect",
+    "load",
+    "quantize",
+    "report",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The modules need torch, so they are imported on first use."""
+    if name in __all__:
+        return getattr(importlib.import_module(".quant.linear", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,56 @@
+"""From the values that pass a point in the model to one static scale."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import RblnQuantError
+from ..model.layer import significant
+from ..quant.rounding import snap_plain
+from ..scheme import CODE_RANGE
+from .team import Team
+
+# docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
+DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "minmax"}
+HEADROOM = {"fp8": 1.5, "int8": 1.05}
+PERCENTILE = 0.99999
+
+# Magnitudes are counted by the upper bits of their float32 form: 32 bins to an octave, whatever the range.
+_SHIFT = 18
+_BINS = 255 << (23 - _SHIFT)
+_MINMAX_STRIDE = 61  # min-max needs the counts only for the manifest, so a sample will do
+
+
+class Observer:
+    def __init__(self, name: str, number: str, method: str | None) -> None:
+        self._name, self._number, self._method = name, number, method or DEFAULT_OBSERVER[number]
+        self._peak, self._counts = torch.zeros(1), torch.zeros(_BINS, dtype=torch.int64)
+
+    def see(self, values: Tensor) -> None:
+        peak = torch.maximum(values.amax(), -values.amin()).cpu()
+        self._peak = torch.maximum(self._peak, peak.nan_to_num(torch.inf, torch.inf))
+        sample = values.reshape(-1)[:: _MINMAX_STRIDE if self._method == "minmax" else 1]
+        self._counts += torch.bincount(sample.abs().view(torch.int32) >> _SHIFT, minlength=_BINS)[:_BINS].cpu()
+
+    def settle(self, team: Team) -> tuple[float, dict[str, Any]]:
+        """The scale, and what the manifest records of it: the peak seen, and the share of values that round to 0."""
+        peak, counts = float(team.max(self._peak)), team.sum(self._counts)[1:].double()
+        if not 0 < peak < torch.inf:
+            found = "non-finite" if peak else "all zero or never observed"
+            raise RblnQuantError(
+                f"The values at {self._name} were {found} during calibration, so no scale can be set. "
+                "Check that layer's weights and the data."
+            )
+        sizes = ((torch.arange(1, _BINS, dtype=torch.int32) << _SHIFT) + (1 << _SHIFT - 1)).view(torch.float32)
+        sizes, counts = sizes[counts > 0].clamp(max=peak), counts[counts > 0]
+        top, limit = CODE_RANGE[self._number][1], peak
+        if self._method == "percentile":
+            limit = float(sizes[torch.searchsorted(counts.cumsum(0), PERCENTILE * counts.sum())])
+        elif self._method == "mse":
+            limits = peak * torch.logspace(0, -8, 65, base=2)[:, None]
+            errors = (snap_plain(sizes, limits / top, self._number) - sizes).double().square() @ counts
+            limit = float(limits[errors.argmin()])
+        scale = float(torch.tensor(limit * HEADROOM[self._number] / top))
+        lost = counts[snap_plain(sizes, scale, self._number) == 0].sum() / counts.sum().clamp(min=1)
+        return scale, {"peak": significant(peak), "limit": significant(scale * top), "zeroed": round(float(lost), 4)}

@@ -1,0 +1,90 @@
+"""The processes that share one job: torchrun's ranks, or this process alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import ResumableError
+
+_PATIENCE = timedelta(hours=2)  # for a slow rank; a dead one closes its sockets and is noticed at once
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ResumableError(
+            f"Another rank was lost or failed ({str(error).splitlines()[0][:200]}). Finished layers are kept: "
+            "run the same command again to continue."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
+        if self.size > 1:
+            tensor = tensor.contiguous()
+            with _together():
+                dist.all_reduce(tensor, operation)
+        return tensor
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._reduce(tensor, dist.ReduceOp.SUM)
+
+    def max(self, tensor: Tensor) -> Tensor:
+        return self._reduce(tensor, dist.ReduceOp.MAX)
+
+    def wait(self) -> None:
+        self.sum(torch.zeros(1))
+
+    def leaders(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value, for what every rank computes but different processors might round differently."""
+        return self.sum(tensor if self.leads else torch.zeros_like(tensor))
+
+    def share(self, count: int) -> slice:
+        """This rank's part of `count` items."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def join(self, part: Tensor, count: int) -> Tensor:
+        """Every rank's `share` of `count` rows, put together."""
+        whole = part.new_zeros(count, *part.shape[1:])
+        whole[self.share(count)] = part
+        return self.sum(whole)
+
+
+def local_device(device: torch.device) -> torch.device:
+    """Under torchrun, plain `cuda` means the rank's own GPU."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return device
+
+
+@contextmanager
+def assemble(device: torch.device) -> Iterator[Team]:
+    """Join the job that the environment describes, if it describes one."""
+    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized()
+    if ours:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with _together():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    try:
+        yield Team(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Team()
+    finally:
+        if ours:
+            dist.destroy_process_group()

@@ -1,0 +1,51 @@
+"""Run a task of `compiler.sdk` in the SDK's own Python, which need not have this package."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import SdkError
+
+_LAUNCHER = Path(__file__).parent / "sdk" / "launch.py"
+HOW_TO_GET = (
+    "Install optimum-rbln and rebel-compiler as https://docs.rbln.ai describes (the compiler needs an RBLN portal "
+    "account), or point --sdk-python at a Python that has them."
+)
+
+
+class Interpreter:
+    def __init__(self, python: str | Path | None) -> None:
+        found = sys.executable if python is None else shutil.which(Path(python).expanduser())
+        if not found:
+            raise SdkError(f"--sdk-python {python} is not an executable. Give the SDK environment's bin/python.")
+        self.python = found
+        answer = self.run("probe")
+        self.version: str | None = answer["version"]
+        self.has_compiler: bool = answer["compiler"]
+
+    def run(
+        self, task: str, *, scratch: Path | None = None, show_output: bool = False, **request: Any
+    ) -> dict[str, Any]:
+        """The SDK's temporary files go below `scratch`, and are removed."""
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            asked, answered = Path(folder) / "request.json", Path(folder) / "answer.json"
+            asked.write_text(json.dumps({"task": task, **request}))
+            environment = os.environ | {"TMPDIR": folder, "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+            process = subprocess.run(
+                [self.python, str(_LAUNCHER), str(asked), str(answered)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=2 if show_output else subprocess.PIPE,  # our stdout is for results
+                stderr=subprocess.STDOUT,
+            )
+            last = (process.stdout or b"").decode(errors="replace").strip().rpartition("\n")[2]
+            crash = {"error": f"{self.python} ended with status {process.returncode}. {last}"}
+            answer = json.loads(answered.read_bytes()) if answered.exists() and not process.returncode else crash
+        if "error" in answer:
+            raise SdkError(f"The SDK failed: {answer['error']}")
+        return answer

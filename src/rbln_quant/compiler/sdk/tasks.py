@@ -1,0 +1,75 @@
+"""What the SDK's interpreter is asked to do. Each task takes and returns JSON."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import logging
+from logging.handlers import BufferingHandler
+from typing import Any
+
+_UNEXPECTED = "unexpected parameters/buffers"
+
+
+def probe() -> dict[str, Any]:
+    try:
+        version = importlib.metadata.version("optimum-rbln")
+    except importlib.metadata.PackageNotFoundError:
+        version = None
+    return {"version": version, "compiler": importlib.util.find_spec("rebel") is not None}
+
+
+def _export(checkpoint: str, architecture: str, options: dict[str, Any]) -> Any:
+    """Through the model's own class: the vendor's Auto classes would run a checkpoint's code."""
+    vendor = importlib.import_module("optimum.rbln")
+    model_class = getattr(vendor, f"RBLN{architecture}", None)
+    if model_class is None:
+        raise LookupError(f"this release has no class RBLN{architecture}")
+    warnings = BufferingHandler(1 << 20)
+    logging.getLogger("optimum.rbln").addHandler(warnings)
+    load = model_class.get_pytorch_model
+
+    def load_strictly(*args: Any, **kwargs: Any) -> Any:
+        """The vendor only warns of tensors that it drops, and then compiles for an hour."""
+        model = load(*args, **kwargs)
+        for text in (record.getMessage() for record in warnings.buffer):
+            # SDK 0.8 needs one spare weight_scale beside int4 weights.
+            if _UNEXPECTED in text and not (text.count("'") == 2 and text.endswith(".weight_scale']")):
+                raise ValueError(text[:500])
+        return model
+
+    model_class.get_pytorch_model = load_strictly
+    return model_class.from_pretrained(checkpoint, export=True, rbln_config=options)
+
+
+def export(checkpoint: str, architecture: str, options: dict[str, Any], output: str) -> dict[str, Any]:
+    _export(checkpoint, architecture, options).save_pretrained(output)
+    return {}
+
+
+def rehearse(
+    checkpoint: str, architecture: str, options: dict[str, Any], devices: int, prompts: list, steps: int, logits: str
+) -> dict[str, Any]:
+    """Export through the stand-in. With prompts, generate and save the logits; without, run each graph once."""
+    import torch
+    from safetensors.torch import save_file
+
+    from . import operators, stand_in
+
+    stand_in.install(options["npu"], devices)
+    if importlib.util.find_spec("optimum.rbln.ops"):  # older releases define the operators, with empty bodies
+        importlib.import_module("optimum.rbln.ops")
+    operators.register(operators.VENDOR_NAMESPACE)
+    model = _export(checkpoint, architecture, options | {"create_runtimes": True})
+    if not prompts:
+        for graph in model.compiled_models:
+            graph.run()
+        return {"tokens": []}
+
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    model.generation_config.eos_token_id = None
+    settings = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(ids, attention_mask=mask, pad_token_id=0, **settings)
+    save_file({"logits": torch.stack(result.logits, 1).float().contiguous()}, logits)
+    return {"tokens": result.sequences[:, width:].tolist()}

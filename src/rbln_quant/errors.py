@@ -1,0 +1,68 @@
+"""The errors that users are meant to read. Each names what was found, the cause and the way out."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class RblnQuantError(Exception):
+    """Refused input or a failed check."""
+
+    exit_status = 1
+
+
+class UsageError(RblnQuantError):
+    """An argument that is invalid whatever the checkpoint holds."""
+
+    exit_status = 2
+
+
+class SdkError(RblnQuantError):
+    """The vendor's SDK is missing or failed."""
+
+    exit_status = 3
+
+
+class ResumableError(RblnQuantError):
+    """The machine failed, not the input: finished layers are kept for the next run."""
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more
+
+
+def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a value that is neither None nor one of the choices."""
+    allowed = list(choices)
+    if value is not None and value not in allowed:
+        raise UsageError(f"{option} must be one of {', '.join(allowed)}, not {value!r}.")
+
+
+def check_count(option: str, value: object, least: int = 1) -> None:
+    """Refuse a value that is neither None nor a whole number of at least `least`."""
+    if value is not None and (type(value) is not int or value < least):
+        raise UsageError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+
+
+def explained(function: Callable[P, T]) -> Callable[P, T]:
+    """Report what the operating system refuses as one of our errors."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            subject = f"{error.filename}: " if error.filename else ""
+            raise RblnQuantError(
+                f"{subject}{error.strerror or error}. Check the path, its permissions and the disk's free space."
+            ) from error
+
+    return call

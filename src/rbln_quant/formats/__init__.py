@@ -1,0 +1,1 @@
+"""Checkpoints on disk and on the Hub. Only `reader`, `decode` and `writer` import torch."""

@@ -1,0 +1,127 @@
+"""Turn a stored matrix into codes and scales, a few rows at a time."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import RblnQuantError
+from ..quant.packing import deinterleave, doubled_e2m1, unpack
+from ..quant.weight import QuantizedWeight, dense, widen
+from ..scheme import CODE_RANGE
+from .describe import Linear
+from .reader import finite, read_floats, read_tensor
+from .stored import Field, contradiction
+
+TILE_VALUES = 1 << 21  # small enough for the processor's cache, large enough to hide Python's overhead
+
+
+def tiles(shape: tuple[int, ...]) -> list[range]:
+    """Row ranges that cover a matrix."""
+    rows, columns = shape
+    step = max(1, TILE_VALUES // columns // 16) * 16
+    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+class Decoder:
+    """Holds one matrix's scales, checked. Codes are read when asked for, unless they are stored transposed."""
+
+    def __init__(self, folder: Path, linear: Linear) -> None:
+        self._folder, self._first, self.shape = folder, linear.rows.start, linear.shape
+        self.storage = storage = linear.storage
+        self._words = read_tensor(folder, storage.codes.tensor) if storage.codes.transposed else None
+        self._scale = self._read_scale(storage.scale) if storage.scale else None
+        self._zero = self._read_zero(storage.zero) if storage.zero else None
+        self._group_index = self._read_group_index()
+        if storage.recorded_shape and read_tensor(folder, storage.recorded_shape).tolist() != list(storage.shape):
+            raise contradiction(storage.recorded_shape, f"the values {list(storage.shape)}")
+
+    def _on_grid(self, values: Tensor, field: Field) -> Tensor:
+        return (values.T if field.transposed else values).reshape(self.storage.grid).contiguous()
+
+    def _read_scale(self, field: Field) -> Tensor:
+        storage, stored = self.storage, read_tensor(self._folder, field.tensor)
+        scale = widen(stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored)
+        scale = finite(self._on_grid(scale, field), field.tensor)
+        if storage.outer_scale:
+            outer = read_floats(self._folder, storage.outer_scale).reshape(())
+            if outer <= 0:
+                raise contradiction(storage.outer_scale, "a value above zero")
+            scale = finite(scale / outer if storage.outer_divides else scale * outer, storage.outer_scale)
+        if not scale.any() and self._codes(0, storage.shape[0]).view(torch.uint8).any():
+            raise RblnQuantError(f"{field.tensor} is all zero, which would erase the weight. Export it again.")
+        return scale / 2 if storage.number == "e2m1" else scale
+
+    def _read_zero(self, field: Field) -> Tensor | None:
+        storage, stored = self.storage, read_tensor(self._folder, field.tensor)
+        if field.minus_one:
+            # GPTQModel and auto-round subtract from whole words, so a zero point of 0 borrows from its neighbour.
+            stored = (stored.long() + sum(1 << shift for shift in range(0, 32, storage.bits))).int()
+        if field.packed_along:
+            zero = self._unpacked(stored, field)[: storage.shape[0]].float().contiguous()
+        else:
+            zero = finite(self._on_grid(widen(stored), field), field.tensor)
+        if not zero.any():
+            return None
+        if storage.symmetric:
+            raise contradiction(field.tensor, "symmetric codes, with every zero point at the centre")
+        return zero
+
+    def _read_group_index(self) -> Tensor | None:
+        storage = self.storage
+        if storage.group_index is None:
+            return None
+        index = read_tensor(self._folder, storage.group_index).long()
+        if torch.equal(index, torch.arange(storage.shape[1]) // storage.block[1]):
+            return None
+        if not storage.reordered:
+            raise contradiction(storage.group_index, f"columns in order, in groups of {storage.block[1]}")
+        if index.min() < 0 or index.max() >= storage.grid[1]:
+            raise contradiction(storage.group_index, f"groups from 0 to {storage.grid[1] - 1}")
+        return index
+
+    def _unpacked(self, words: Tensor, field: Field) -> Tensor:
+        """Stored words as [out, n] values, possibly padded at the ends."""
+        words = words.T if field.transposed else words
+        along_rows = field.packed_along == "out"
+        values = unpack(words.T if along_rows else words, self.storage.bits, field.unsigned)
+        values = deinterleave(values) if field.interleaved else values
+        return values.T if along_rows else values
+
+    def _codes(self, start: int, stop: int) -> Tensor:
+        storage, field = self.storage, self.storage.codes
+        sharing = 1
+        if field.packed_along == "out":  # that many rows share a word
+            sharing = field.tensor.size // field.tensor.count * 8 // storage.bits
+        stored = range(start // sharing, math.ceil(stop / sharing))
+        if self._words is None:
+            codes = read_tensor(self._folder, field.tensor, stored)
+        else:
+            codes = self._words[:, stored.start : stored.stop]
+        if field.packed_along:
+            codes = self._unpacked(codes, field)[start % sharing :][: stop - start, : storage.shape[1]].contiguous()
+        elif storage.number == "int4":
+            low, high = CODE_RANGE["int4"]
+            if codes.numpy().min() < low or codes.numpy().max() > high:
+                raise contradiction(field.tensor, f"int4 codes, from {low} to {high}")
+        return doubled_e2m1(codes) if storage.number == "e2m1" else codes
+
+    def rows(self, rows: range) -> Tensor | QuantizedWeight:
+        """Float rows as stored, or codes with their scales. Neither floats nor codes are yet known to be finite."""
+        start, stop = self._first + rows.start, self._first + rows.stop
+        codes, (height, width) = self._codes(start, stop), self.storage.block
+        if self._scale is None:
+            return codes
+        blocks = slice(start, stop) if height == 1 else torch.arange(start, stop) // height
+        zero = None if self._zero is None else self._zero[blocks]
+        return QuantizedWeight(codes, self._scale[blocks], width, zero, self._group_index)
+
+    def floats(self, rows: range | None = None) -> Tensor:
+        """The rows, or the whole matrix, as finite float32 values."""
+        if rows is not None:
+            return finite(dense(self.rows(rows)), self.storage.codes.tensor)
+        whole = torch.empty(self.shape)
+        for tile in tiles(self.shape):
+            whole[tile.start : tile.stop] = self.floats(tile)
+        return whole

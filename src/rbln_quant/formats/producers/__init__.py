@@ -1,0 +1,56 @@
+"""One module per producer, and the choice between them."""
+
+from ...errors import RblnQuantError
+from ..checkpoint import Checkpoint
+from ..header import FLOAT_DTYPES, FP8_DTYPES
+from ..stored import WEIGHT_SCALES
+from .awq import Awq
+from .base import Producer
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fbgemm, Fp8
+from .gptq import Gptq
+from .modelopt import ModelOpt
+from .quark import Quark
+from .rbln import Rbln
+
+# Quark comes before Fp8, whose quant_method it sometimes borrows.
+PRODUCERS: tuple[type[Producer], ...] = (ModelOpt, Quark, CompressedTensors, Fp8, Fbgemm, Gptq, Awq, Rbln)
+SETTINGS_FILES = tuple(file for producer in PRODUCERS for file in producer.settings_files)
+CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+class Unlabelled(CompressedTensors):
+    """Scales without a quantization config: each tensor must speak for itself."""
+
+    name = "unlabelled"
+
+
+class Unquantized(CompressedTensors):
+    format = "float"
+    name = "float"
+
+
+def detect(checkpoint: Checkpoint) -> Producer:
+    """The producer that the configs name or, failing that, the one that the tensors give away."""
+    settings = next((checkpoint.config[key] for key in CONFIG_KEYS if checkpoint.config.get(key)), {})
+    if not isinstance(settings, dict):
+        raise RblnQuantError("config.json: quantization_config must be a JSON object. Restore the model's own config.")
+    for producer in PRODUCERS:
+        if found := producer.from_config(settings, checkpoint):
+            return found
+    if settings:
+        known = ", ".join(producer.methods[0] for producer in PRODUCERS)
+        raise RblnQuantError(
+            f"config.json has quant_method {settings.get('quant_method')!r}, which cannot be read. Known: {known}. "
+            "Run `rbln-quant quantize` on the float model instead."
+        )
+    for producer in PRODUCERS:
+        if any(producer.claims(name) for name in checkpoint.tensors):
+            return producer({})
+    quantized = any(
+        name.rpartition(".")[2] in (*WEIGHT_SCALES[:3], "qweight", "weight_packed")
+        or tensor.dtype in FP8_DTYPES
+        or (name.endswith(".weight") and tensor.dtype not in FLOAT_DTYPES)
+        for name, tensor in checkpoint.tensors.items()
+    )
+    return Unlabelled({}) if quantized else Unquantized({})

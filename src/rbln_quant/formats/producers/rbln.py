@@ -1,0 +1,22 @@
+"""Our own output for SDK 0.9 and 0.8, whose quantization_config is the vendor's `quantization` dict."""
+
+from ..stored import WEIGHT_SCALES, Inputs, Module, Storage, byte_storage
+from .base import Producer
+
+METHOD = "rbln"
+
+
+class Rbln(Producer):
+    name = "rbln-quant"
+    methods = (METHOD,)
+
+    def storage(self, module: Module) -> Storage:
+        storage = byte_storage(module, self.settings["weights"], None)
+        module.take(*WEIGHT_SCALES)  # the spare copy that SDK 0.8 wants
+        return storage
+
+    def inputs(self, module: Module) -> Inputs | None:
+        return None if self.settings["activations"] == "fp16" else Inputs(self.settings["activations"])
+
+    def kv_number(self) -> str | None:
+        return "fp8" if self.settings["kv_caches"] == "fp8" else None

@@ -1,0 +1,187 @@
+"""The files of a model, in a local folder or a Hub repository."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import RblnQuantError
+
+# Kimi-K2's index, among the largest published, is about 12 MB.
+MAX_JSON_BYTES = 100_000_000
+LFS_POINTER = b"version https://git-lfs"
+
+
+def parse_json(data: bytes, where: str) -> dict[str, Any]:
+    if data.startswith(LFS_POINTER):
+        raise lfs_error(where)
+    try:
+        value = json.loads(data)  # given bytes, json finds the encoding and skips a BOM
+    except (ValueError, RecursionError) as error:
+        raise RblnQuantError(f"{where} is not valid JSON ({error}). Fix it or download it again.") from None
+    if not isinstance(value, dict):
+        raise RblnQuantError(f"{where} must hold a JSON object. Fix it or download it again.")
+    return value
+
+
+def lfs_error(where: str) -> RblnQuantError:
+    return RblnQuantError(f"{where} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")
+
+
+class Folder:
+    """A local folder. `name` is what the user called it: a path, or the Hub id it was downloaded from."""
+
+    def __init__(self, path: Path, name: str, revision: str | None = None) -> None:
+        self.path, self.name, self.revision = path, name, revision
+        self.files = [entry.name for entry in sorted(path.iterdir()) if not entry.is_dir()]
+
+    def where(self, file: str) -> str:
+        return str(self.path / file)
+
+    def exists(self, file: str) -> bool:
+        return (self.path / file).is_file()
+
+    def below(self, subfolder: str, suffix: str) -> list[str]:
+        return sorted(f"{subfolder}/{path.name}" for path in (self.path / subfolder).glob(f"*{suffix}"))
+
+    def size(self, file: str) -> int:
+        return (self.path / file).stat().st_size
+
+    def read(self, file: str, start: int, length: int) -> bytes:
+        with (self.path / file).open("rb") as handle:
+            return os.pread(handle.fileno(), length, start)
+
+    def json(self, file: str) -> dict[str, Any]:
+        size = self.size(file)
+        if size > MAX_JSON_BYTES:
+            raise RblnQuantError(
+                f"{self.where(file)} is {size} bytes, over the limit of {MAX_JSON_BYTES} for JSON. Download it again."
+            )
+        return parse_json(self.read(file, 0, size), self.where(file))
+
+    def download(self, files: Iterable[str]) -> "Folder":
+        return self
+
+
+@contextmanager
+def hub_errors(repo: str) -> Iterator[None]:
+    """Turn the Hub client's exceptions into advice."""
+    import httpx
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise RblnQuantError(
+            f"{repo} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise RblnQuantError(f"{repo} has no such revision on the Hub. Check --revision.") from None
+    except errors.RepositoryNotFoundError:
+        raise RblnQuantError(
+            f"{repo} is neither a local path nor a Hub repository that you can see. Check the spelling; "
+            "for a private repository, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.HfHubHTTPError as error:
+        raise RblnQuantError(
+            f"The Hub answered {error.response.status_code} for {repo}, which is no local path either. "
+            "Check the name and your token (HF_TOKEN), or try again later."
+        ) from None
+    except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise RblnQuantError(
+            f"The Hub is unreachable for {repo} ({type(error).__name__}). Check the network and HF_ENDPOINT, "
+            "or use a local folder, or a cached copy with --local-files-only."
+        ) from None
+
+
+class HubRepository(Folder):
+    """One commit of a Hub repository. Reads are range requests until `download` is called."""
+
+    def __init__(self, repo: str, revision: str | None, cache_dir: str | Path | None) -> None:
+        from huggingface_hub import HfApi
+
+        with hub_errors(repo):
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=30)
+        self.name, self.revision = repo, info.sha
+        self._asked, self._cache_dir = revision, cache_dir
+        self._sizes = {entry.rfilename: entry.size for entry in info.siblings or []}
+        self.files = sorted(file for file in self._sizes if "/" not in file)
+
+    def where(self, file: str) -> str:
+        return f"{self.name}/{file}"
+
+    def exists(self, file: str) -> bool:
+        return file in self._sizes
+
+    def below(self, subfolder: str, suffix: str) -> list[str]:
+        return sorted(file for file in self._sizes if Path(file).parent == Path(subfolder) and file.endswith(suffix))
+
+    def _url(self, file: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, file, revision=self.revision)
+
+    def size(self, file: str) -> int:
+        from huggingface_hub import get_hf_file_metadata
+
+        if self._sizes[file] is None:
+            with hub_errors(self.name):
+                self._sizes[file] = get_hf_file_metadata(self._url(file)).size
+        return self._sizes[file] or 0
+
+    def read(self, file: str, start: int, length: int) -> bytes:
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        if not length:
+            return b""
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
+        request = get_session().stream("GET", self._url(file), headers=headers, follow_redirects=True, timeout=60)
+        with hub_errors(self.name), request as response:
+            hf_raise_for_status(response)
+            skip = 0 if response.status_code == 206 else start  # a mirror may ignore the range
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skip + length:
+                    break
+        return bytes(data[skip : skip + length])
+
+    def download(self, files: Iterable[str]) -> Folder:
+        from huggingface_hub import hf_hub_download
+
+        with hub_errors(self.name):
+            # Fetching one file by the name the user gave records which commit that name means, for offline use.
+            hf_hub_download(self.name, "config.json", revision=self._asked, cache_dir=self._cache_dir)
+            for file in [*files, "config.json"]:
+                path = hf_hub_download(self.name, file, revision=self.revision, cache_dir=self._cache_dir)
+        return Folder(Path(path).parent, self.name, self.revision)
+
+
+def open_repository(
+    source: str | Path, revision: str | None = None, cache_dir: str | Path | None = None, local_files_only: bool = False
+) -> Folder:
+    """A folder, the folder around a file, or else a Hub id."""
+    name, path = str(source), Path(source).expanduser()
+    if path.exists():
+        return Folder(path if path.is_dir() else path.parent, name)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) or name.endswith(".safetensors"):
+        raise RblnQuantError(f"{name} does not exist. Give a folder, a .safetensors file or a Hub id (owner/name).")
+
+    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        if not (local_files_only or constants.HF_HUB_OFFLINE):
+            return HubRepository(name, revision, cache_dir)
+        config = try_to_load_from_cache(name, "config.json", cache_dir=cache_dir, revision=revision)
+    except HFValidationError as error:
+        raise RblnQuantError(f"{name} is neither a local path nor a Hub id: {error}") from None
+    if not isinstance(config, str):
+        raise RblnQuantError(
+            f"{name} is neither a local path nor in the Hub cache. Run once online, without --local-files-only."
+        )
+    return Folder(Path(config).parent, name, Path(config).parent.name)

@@ -1,0 +1,77 @@
+"""The few values that planning depends on: activation, KV and smoothing scales. Read and checked without torch."""
+
+import math
+
+from ..errors import RblnQuantError
+from ..families import ATTENTION, Feed, V, layer_prefix
+from .checkpoint import Checkpoint
+from .describe import Linear, Source
+from .header import TensorInfo
+
+_REMEASURE = "Pass {flag} fp16 to do without it, or measure new scales with `rbln-quant calibrate`."
+
+
+def _positive(checkpoint: Checkpoint, tensor: TensorInfo, advice: str) -> list[float]:
+    values = checkpoint.numbers(tensor)
+    bad = next((value for value in values if not (math.isfinite(value) and value > 0)), None)
+    if bad is not None or not values:
+        raise RblnQuantError(f"{tensor} holds {bad}, but a scale must be finite and above zero. {advice}")
+    return values
+
+
+def input_scale(checkpoint: Checkpoint, linear: Linear) -> float:
+    assert linear.input_scale
+    return max(_positive(checkpoint, linear.input_scale, _REMEASURE.format(flag="--activations")))
+
+
+def has_input_offset(checkpoint: Checkpoint, linear: Linear) -> bool:
+    zero = linear.input_zero
+    return zero is not None and any(checkpoint.folder.read(zero.file, zero.offset, zero.size))
+
+
+def has_kv_scales(source: Source, index: int) -> bool:
+    return set("".join(x for x, _ in source.layers[index].kv)) == {"k", "v"}
+
+
+def kv_scales(source: Source, index: int) -> tuple[float, float]:
+    """A layer's K and V scale. A separate scale beats a shared one; several (one per head) give their maximum."""
+    separate: dict[str, float] = {}
+    shared: dict[str, float] = {}
+    for x, tensor in source.layers[index].kv:
+        values = _positive(source.checkpoint, tensor, _REMEASURE.format(flag="--kv-cache"))
+        if x == "kv":
+            shared = dict(zip("kv", values if len(values) == 2 else [max(values)] * 2, strict=True))
+        elif separate.setdefault(x, max(values)) != max(values):
+            raise RblnQuantError(
+                f"{layer_prefix(index)}{ATTENTION} has two different {x.upper()} scales, one in {tensor.name}. "
+                + _REMEASURE.format(flag="--kv-cache")
+            )
+    found = shared | separate
+    return found["k"], found["v"]
+
+
+def pre_scale(checkpoint: Checkpoint, linear: Linear) -> list[float] | None:
+    return _positive(checkpoint, linear.pre_scale, "Export the checkpoint again.") if linear.pre_scale else None
+
+
+def pre_scale_folds(source: Source, index: int, feed: Feed) -> bool:
+    """Whether what feeds these linears can take over their pre-scale exactly."""
+    first, *others = (pre_scale(source.checkpoint, source.layers[index].projections[name]) for name in feed.readers)
+    if first is None or any(other != first for other in others):
+        return False
+    if feed.source != V:
+        return True
+    # Query heads that share a value head must ask the same of it.
+    architecture = source.architecture
+    size, sharing = architecture.head_dim, architecture.heads // architecture.kv_heads
+    heads = [first[start : start + size] for start in range(0, len(first), size)]
+    return all(head == heads[number - number % sharing] for number, head in enumerate(heads))
+
+
+def check_stray_biases(source: Source) -> None:
+    for bias in source.stray_biases:
+        if any(source.checkpoint.numbers(bias)):
+            raise RblnQuantError(
+                f"{bias} is not zero, but config.json gives that layer no bias, so the SDK would drop it. "
+                "Check attention_bias and mlp_bias in config.json."
+            )

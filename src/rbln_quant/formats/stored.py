@@ -1,0 +1,217 @@
+"""How one matrix is stored, in terms that no longer depend on who produced it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import RblnQuantError
+from ..families import Shape
+from .header import FLOAT_DTYPES, FP8_DTYPES, TensorInfo
+
+# Spellings that the vendor's loader accepts, so that checkpoints of any producer may carry them.
+WEIGHT_SCALES = ("weight_scale", "scales", "w_scale", "scale")
+INPUT_SCALES = ("input_scale", "act_scale", "activation_scale", "a_scale")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A tensor that stands for an [out, n] matrix of codes, zero points or scales."""
+
+    tensor: TensorInfo
+    transposed: bool = False  # stored as [n, out]
+    packed_along: str | None = None  # "in" or "out": several values share a word, the first in the lowest bits
+    interleaved: bool = False  # a word holds values 0, 2, 4, 6, 1, 3, 5, 7 (for 8 bits: 0, 2, 1, 3)
+    unsigned: bool = False  # stored as value + 2 ** (bits - 1), not in two's complement
+    minus_one: bool = False  # 1 was subtracted from every value, word by word
+
+
+@dataclass(frozen=True)
+class Storage:
+    """weight = (codes - zero) * scale * outer_scale, with one scale and zero for each block of the weight."""
+
+    shape: Shape  # [out, in]
+    codes: Field
+    number: str = "float"  # or int2, int4, int8, fp8, e4m3fnuz, e5m2, e5m2fnuz, e2m1
+    scale: Field | None = None
+    block: Shape = (1, 1)  # rows and columns that share a scale; the last block may be short
+    zero: Field | None = None
+    symmetric: bool = True  # if so, a stored zero point must be 0
+    group_index: TensorInfo | None = None  # each column's group
+    reordered: bool = False  # if not, a stored group index must be the plain one
+    outer_scale: TensorInfo | None = None
+    outer_divides: bool = False
+    recorded_shape: TensorInfo | None = None
+
+    @property
+    def grid(self) -> Shape:
+        return tuple(math.ceil(size / step) for size, step in zip(self.shape, self.block, strict=True))
+
+    @property
+    def bits(self) -> int:
+        return {"int2": 2, "int4": 4, "e2m1": 4}.get(self.number, 8)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.number in FP8_DTYPES.values()
+
+    @property
+    def is_int(self) -> bool:
+        return self.number.startswith("int")
+
+    @property
+    def granularity(self) -> str:
+        if self.grid[1] > 1:
+            return "group" if self.block[0] == 1 else "block"
+        return "tensor" if self.block[0] >= self.shape[0] else "channel" if self.block[0] == 1 else "block"
+
+    @property
+    def per_row(self) -> bool:
+        """Whether one scale covers each whole row."""
+        return self.grid[1] == 1
+
+    def __str__(self) -> str:
+        if self.number == "float":
+            return self.codes.tensor.dtype.lower()
+        size = {"group": f" of {self.block[1]}", "block": f" of {self.block[0]}x{self.block[-1]}"}
+        kind = "" if self.symmetric else "asymmetric "
+        return f"{kind}{self.number} per {self.granularity}{size.get(self.granularity, '')}"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How the producer quantized a linear's input."""
+
+    number: str  # fp8, int8, or a name for something that the NPU lacks
+    dynamic: bool = False
+
+
+def contradiction(tensor: TensorInfo, expected: str) -> RblnQuantError:
+    return RblnQuantError(
+        f"{tensor} contradicts the config, which calls for {expected}. "
+        "Restore the config that belongs to these weights, or export them again."
+    )
+
+
+def expect(tensor: TensorInfo, shape: Shape, dtypes: Sequence[str] = FLOAT_DTYPES) -> TensorInfo:
+    if tensor.shape != shape:
+        raise contradiction(tensor, f"the shape {list(shape)}")
+    if tensor.dtype not in dtypes:
+        raise contradiction(tensor, " or ".join(dtypes))
+    return tensor
+
+
+class Module:
+    """The tensors below one module's name. Each is taken out of `pool` once understood, so leftovers show."""
+
+    def __init__(self, name: str, shape: Shape, pool: dict[str, TensorInfo]) -> None:
+        self.name, self.shape, self._pool = name, shape, pool
+
+    def peek(self, *spellings: str) -> TensorInfo | None:
+        return next((found for s in spellings if (found := self._pool.get(f"{self.name}.{s}"))), None)
+
+    def take(self, *spellings: str) -> TensorInfo | None:
+        found = self.peek(*spellings)
+        return self._pool.pop(found.name) if found else None
+
+    def need(self, *spellings: str) -> TensorInfo:
+        found = self.take(*spellings)
+        if found is None:
+            raise RblnQuantError(
+                f"{self.name}.{spellings[0]} is missing. The checkpoint is incomplete, or its config describes "
+                "another model: download or export it again."
+            )
+        return found
+
+    def scale_of(self, weight: TensorInfo, *spellings: str) -> TensorInfo:
+        found = self.take(*spellings, *WEIGHT_SCALES)
+        if found is None:
+            raise RblnQuantError(
+                f"{weight} holds quantized codes, but {self.name}.weight_scale is missing and a scale is never "
+                "guessed. Download or export the checkpoint again."
+            )
+        return found
+
+    def float_storage(self) -> Storage | None:
+        """The weight, if it was left in float."""
+        weight = self.peek("weight")
+        if weight is None or weight.dtype not in FLOAT_DTYPES:
+            return None
+        if scale := self.peek(*WEIGHT_SCALES):
+            raise RblnQuantError(
+                f"{weight} is a float tensor, yet {scale.name} exists, so it is unclear whether the scale applies. "
+                "Export real quantized codes, or run `rbln-quant quantize` on the float model."
+            )
+        return Storage(self.shape, Field(expect(self.need("weight"), self.shape)))
+
+
+def block_of(scale: TensorInfo, shape: Shape, declared: Shape | None, dtypes: Sequence[str] = FLOAT_DTYPES) -> Shape:
+    """The block that one entry of an [out, n] scale covers. `declared` is the config's word, if it has one."""
+    rows, columns = shape
+    if declared:
+        grid = (math.ceil(rows / declared[0]), math.ceil(columns / declared[1]))
+        flat = 1 in grid and scale.count == math.prod(grid) and max(scale.shape, default=1) == scale.count
+        expect(scale, scale.shape if flat else grid, dtypes)
+        return declared
+    expect(scale, scale.shape, dtypes)
+    if scale.count == 1:
+        return shape
+    if scale.shape in ((rows,), (rows, 1), (1, rows)):
+        return (1, columns)
+    if len(scale.shape) == 2 and scale.count:
+        if scale.shape[0] == rows and columns % scale.shape[1] == 0:
+            return (1, columns // scale.shape[1])
+        if (scale.shape[0] * 128, scale.shape[1] * 128) == shape:
+            return (128, 128)
+    raise RblnQuantError(
+        f"{scale} is not one scale per tensor, row or whole group of a {list(shape)} weight, and no config gives a "
+        "block size. Restore the producer's quantization_config."
+    )
+
+
+def group_block(group_size: object, shape: Shape) -> Shape:
+    """The block of a config's group size, where -1, 0 and null mean a whole row."""
+    if group_size is not None and type(group_size) is not int:
+        raise RblnQuantError(f"The config's group_size must be a whole number, not {group_size!r}.")
+    return (1, min(group_size, shape[1]) if group_size and group_size > 0 else shape[1])
+
+
+def square_block(size: object) -> Shape:
+    """A config's block size, given as [128, 128] or "128x128"."""
+    match [int(n) for n in size.split("x") if n.isdigit()] if isinstance(size, str) else size:
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return (rows, columns)
+    raise RblnQuantError(f"The config's block size must be two positive whole numbers, not {size!r}.")
+
+
+def byte_storage(module: Module, number: str | None, block: Shape | None, *scale_spellings: str) -> Storage:
+    """One code per byte under the name `weight`. `number` and `block` are what the config declares, if it does."""
+    weight = module.need("weight")
+    dtypes = {None: ["I8", *FP8_DTYPES], "fp8": [*FP8_DTYPES]}.get(number, ["I8"])
+    expect(weight, module.shape, dtypes)
+    scale = module.scale_of(weight, *scale_spellings)
+    block = block_of(scale, module.shape, block, (*FLOAT_DTYPES, "F8_E8M0"))
+    return Storage(module.shape, Field(weight), FP8_DTYPES.get(weight.dtype, number or "int8"), Field(scale), block)
+
+
+def e2m1_storage(module: Module, weight: TensorInfo, outer: TensorInfo | None, divides: bool = False) -> Storage:
+    """NVFP4 (an fp8 scale per 16 values, and an outer scale) or MXFP4 (a power of two per 32)."""
+    rows, columns = module.shape
+    expect(weight, (rows, columns // 2), ["U8"])
+    scale = module.scale_of(weight)
+    block = block_of(scale, module.shape, (1, 16 if outer else 32), ["F8_E4M3"] if outer else ["U8", "F8_E8M0"])
+    if outer and outer.count != 1:
+        raise contradiction(outer, "a single number")
+    codes = Field(weight, packed_along="in")
+    return Storage(module.shape, codes, "e2m1", Field(scale), block, outer_scale=outer, outer_divides=divides)
+
+
+def with_zero_point(storage: Storage, zero: TensorInfo | None, symmetric: bool | None) -> Storage:
+    """Add unpacked zero points. `symmetric` is None where no config says; then only their absence proves it."""
+    if zero is None:
+        if symmetric is False:
+            raise RblnQuantError(
+                f"{storage.codes.tensor} is asymmetric, but its zero point is missing. Export the checkpoint again."
+            )
+        return storage
+    block_of(zero, storage.shape, storage.block, ["I8", "I32", *FP8_DTYPES, *FLOAT_DTYPES])
+    return replace(storage, zero=Field(zero), symmetric=bool(symmetric) or storage.is_fp8)

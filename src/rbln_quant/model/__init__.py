@@ -1,0 +1,1 @@
+"""Decoder layers in memory: read as a plan says, rescaled without changing their function, and run."""

@@ -1,0 +1,77 @@
+"""Batches of hidden states, kept in memory up to a budget and on disk beyond it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    path: Path
+    shape: torch.Size
+
+
+class Store:
+    """One memory budget, shared by several `States`. Spilling is lossless, so the budget never changes a result."""
+
+    def __init__(self, folder: Path, budget: int, device: torch.device) -> None:
+        self._folder, self._free, self._device = folder, budget, device
+        self._names = itertools.count()
+
+    def keep(self, batch: Tensor) -> Tensor | _Spilled:
+        batch = batch.detach().cpu().contiguous()
+        if batch.nbytes <= self._free:
+            self._free -= batch.nbytes
+            return batch
+        self._folder.mkdir(parents=True, exist_ok=True)
+        spilled = _Spilled(self._folder / str(next(self._names)), batch.shape)
+        spilled.path.write_bytes(batch.numpy().data)
+        return spilled
+
+    def fetch(self, kept: Tensor | _Spilled) -> Tensor:
+        if isinstance(kept, _Spilled):
+            kept = torch.from_numpy(np.fromfile(kept.path, np.float32)).view(kept.shape)
+        return kept.to(self._device)
+
+    def drop(self, kept: Tensor | _Spilled) -> None:
+        if isinstance(kept, _Spilled):
+            kept.path.unlink()
+        else:
+            self._free += kept.nbytes
+
+
+class States:
+    """A list of float32 batches."""
+
+    def __init__(self, store: Store, batches: Iterable[Tensor] = ()) -> None:
+        self._store = store
+        self._kept = [store.keep(batch) for batch in batches]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(kept.shape) for kept in self._kept]
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self._store.fetch, self._kept)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self._store.fetch(self._kept[index])
+
+    def __setitem__(self, index: int, batch: Tensor) -> None:
+        self._store.drop(self._kept[index])
+        self._kept[index] = self._store.keep(batch)
+
+    def append(self, batch: Tensor) -> None:
+        self._kept.append(self._store.keep(batch))
+
+    def clear(self) -> None:
+        while self._kept:
+            self._store.drop(self._kept.pop())

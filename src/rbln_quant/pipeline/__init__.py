@@ -1,0 +1,1 @@
+"""read -> plan -> [transform] -> [observe] -> round -> [propagate] -> write, one decoder layer at a time."""

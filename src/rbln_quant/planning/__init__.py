@@ -1,0 +1,5 @@
+"""Decide what happens to every tensor, and raise every foreseeable error, before the long work starts."""
+
+from .plan import Plan, make_plan, plan_as_stored
+
+__all__ = ["Plan", "make_plan", "plan_as_stored"]

@@ -1,0 +1,1 @@
+"""Numerics: codes and scales, rounding, packing, the solver, and the modules that compute with them."""

@@ -1,0 +1,236 @@
+"""Fused CPU loops. Each has a plain torch twin in `rounding`, `packing` or `solver`, and gives the same bytes.
+
+A row is widened into a buffer that stays in the cache, and every later step reads it there. The loops share one
+file because numba's cache does not notice a change to a helper in another.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from numpy import float32 as f32
+from numpy import ndarray as Array
+from numpy import uint32 as u32
+from torch import Tensor
+
+from .jit import inline, kernel, summing_kernel
+
+_FP8_MAX = 448  # as the largest code, it selects the fp8 grid
+
+
+@inline
+def _nearest(x: f32, low: f32, high: f32) -> f32:
+    """The nearest level of the integer or fp8 grid, ties to even."""
+    x = low if x < low else high if x > high else x
+    if high != _FP8_MAX:
+        return np.rint(x)
+    # Adding 1.5 * 2 ** (exponent + 20) leaves three mantissa bits of x; below 2 ** -6 the step stays the same.
+    exponent = max(u32(f32(x).view(u32) & u32(0x7F800000)), u32(121 << 23))
+    shifter = u32(exponent + u32((20 << 23) + (1 << 22))).view(f32)
+    return f32(np.copysign((x + shifter) - shifter, x))
+
+
+@inline
+def _fp8_byte(level: f32) -> u32:
+    bits = f32(level).view(u32)
+    size = u32(bits & u32(0x7FFFFFFF))
+    normal = u32(u32(size >> u32(20)) - u32(120 << 3))
+    subnormal = u32(f32(abs(level) + f32(2**14)).view(u32) & u32(7))
+    return u32((normal if size >= u32(121 << 23) else subnormal) | u32(u32(bits >> u32(24)) & u32(0x80)))
+
+
+@summing_kernel
+def _squares(x: Array) -> f32:
+    total = f32(0)
+    for j in range(len(x)):
+        total += x[j] * x[j]
+    return total
+
+
+@kernel
+def _round_row(row: Array, rest: Array, limits: Array, codes: Array, scale: Array, sums: Array) -> None:
+    """`scale` has one entry: used if above zero, else set from the peak. `row` and `rest` are overwritten."""
+    low, high, smallest = limits[0], limits[1], limits[2]
+    bits, top = row.view(u32), u32(0)
+    for j in range(len(row)):
+        top = max(top, u32(bits[j] & u32(0x7FFFFFFF)))  # as integers, NaN and infinity are the largest of all
+    peak = u32(top).view(f32)
+    if not np.isfinite(peak):
+        scale[0] = peak
+    elif scale[0] == 0:
+        scale[0] = max(peak / high, smallest)
+    step = scale[0]
+    if high == _FP8_MAX:
+        for j in range(len(row)):
+            x = row[j] / step
+            level = _nearest(x, f32(-_FP8_MAX), f32(_FP8_MAX))
+            row[j], rest[j], codes[j] = x, x - level, _fp8_byte(level)
+    else:
+        for j in range(len(row)):
+            x = row[j] / step
+            level = np.rint(low if x < low else high if x > high else x)
+            row[j], rest[j], codes[j] = x, x - level, np.int32(level)
+    sums[0], sums[1] = _squares(rest) * float(step) ** 2, _squares(row) * float(step) ** 2
+
+
+@kernel
+def _round_floats(halves: Array, kind: int, limits: Array, codes: Array, scale: Array, sums: Array) -> None:
+    """`halves` is the weight seen as 16-bit words; `kind` is 0 for bf16, 1 for fp16, 2 for float32."""
+    row, rest = np.empty(codes.shape[1], f32), np.empty(codes.shape[1], f32)
+    for i in range(len(codes)):
+        words = halves[i]
+        if kind == 0:
+            for j in range(len(row)):
+                row[j] = u32(u32(words[j]) << u32(16)).view(f32)
+        elif kind == 1:
+            for j in range(len(row)):
+                size = u32(u32(words[j]) & u32(0x7FFF))
+                value = u32(u32(size << u32(13)) + u32(112 << 23)).view(f32)
+                value = f32(np.int32(size)) * f32(2**-24) if size < u32(0x400) else value
+                value = f32(np.inf) if size >= u32(0x7C00) else value
+                row[j] = -value if words[j] >= 0x8000 else value
+        else:
+            singles = words.view(f32)
+            for j in range(len(row)):
+                row[j] = singles[j]
+        _round_row(row, rest, limits, codes[i], scale[i], sums[i])
+
+
+@kernel
+def _round_codes(
+    stored: Array,
+    table: Array,
+    scales: Array,
+    zeros: Array,
+    size: int,
+    groups: Array,
+    limits: Array,
+    codes: Array,
+    scale: Array,
+    sums: Array,
+) -> None:
+    """An empty `table` means int8; empty `groups` mean runs of `size` columns."""
+    row, rest = np.empty(codes.shape[1], f32), np.empty(codes.shape[1], f32)
+    for i in range(len(codes)):
+        raw = stored[i]
+        if len(table):
+            for j in range(len(row)):
+                row[j] = table[raw[j]]
+        else:
+            for j in range(len(row)):
+                row[j] = np.int8(raw[j])
+        for j in range(len(groups)):
+            row[j] = (row[j] - zeros[i, groups[j]]) * scales[i, groups[j]]
+        for g in range(0 if len(groups) else scales.shape[1]):
+            run, zero, factor = row[g * size : (g + 1) * size], zeros[i, g], scales[i, g]
+            for j in range(len(run)):
+                run[j] = (run[j] - zero) * factor
+        _round_row(row, rest, limits, codes[i], scale[i], sums[i])
+
+
+def _array(tensor: Tensor, dtype: torch.dtype | None = None) -> Array:
+    return tensor.detach().contiguous().view(dtype or tensor.dtype).numpy()
+
+
+def _results(shape: torch.Size, scale: Tensor | None) -> tuple[Array, Array, Array]:
+    given = np.zeros((shape[0], 1), f32) if scale is None else _array(scale).copy()
+    return np.empty(shape, np.uint8), given, np.empty((shape[0], 2))
+
+
+def round_floats(weight: Tensor, low: int, high: int, smallest: float, scale: Tensor | None) -> tuple[Tensor, ...]:
+    kind = {torch.bfloat16: 0, torch.float16: 1}.get(weight.dtype, 2)
+    results, halves = _results(weight.shape, scale), _array(weight if kind < 2 else weight.float(), torch.uint16)
+    _round_floats(halves, kind, np.array([low, high, smallest], f32), *results)
+    return tuple(map(torch.from_numpy, results))
+
+
+def round_codes(
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    group_size: int,
+    group_index: Tensor | None,
+    low: int,
+    high: int,
+    smallest: float,
+    scale: Tensor | None,
+) -> tuple[Tensor, ...]:
+    results = _results(codes.shape, scale)
+    _round_codes(
+        _array(codes, torch.uint8),
+        _table(codes.dtype) if codes.is_floating_point() else np.empty(0, f32),
+        _array(scales),
+        np.zeros(scales.shape, f32) if zeros is None else _array(zeros),
+        group_size if scales.shape[1] > 1 else codes.shape[1],
+        np.empty(0, u32) if group_index is None else _array(group_index).astype(u32),
+        np.array([low, high, smallest], f32),
+        *results,
+    )
+    return tuple(map(torch.from_numpy, results))
+
+
+@cache
+def _table(dtype: torch.dtype) -> Array:
+    return torch.arange(256, dtype=torch.uint8).view(dtype).float().numpy()
+
+
+@kernel
+def _look_up(codes: Array, table: Array, out: Array) -> None:
+    for j in range(len(codes)):
+        out[j] = table[codes[j]]
+
+
+def look_up(codes: Tensor) -> Tensor:
+    """One-byte floats as float32."""
+    out = torch.empty(codes.shape, dtype=torch.float32)
+    _look_up(_array(codes.reshape(-1), torch.uint8), _table(codes.dtype), out.view(-1).numpy())
+    return out
+
+
+@kernel
+def _snap(x: Array, scale: f32, low: f32, high: f32, out: Array) -> None:
+    for j in range(len(x)):
+        out[j] = _nearest(x[j] / scale, low, high) * scale
+
+
+def snap(x: Tensor, scale: float, low: int, high: int) -> Tensor:
+    out = torch.empty(x.shape, dtype=torch.float32)
+    _snap(_array(x.reshape(-1)), f32(scale), f32(low), f32(high), out.view(-1).numpy())
+    return out
+
+
+@kernel
+def _split_nibbles(packed: Array, flip: int, out: Array) -> None:
+    for j in range(len(packed)):
+        byte = np.uint8(packed[j] ^ flip)
+        out[j] = np.uint8((byte & 15) - 8) | (np.uint16(np.uint8((byte >> 4) - 8)) << 8)
+
+
+def split_nibbles(packed: Tensor, unsigned: bool) -> Tensor:
+    """Each byte as two int8 values, the low half first."""
+    source = _array(packed, torch.uint8)
+    out = np.empty(source.shape, np.uint16)
+    _split_nibbles(source.reshape(-1), np.uint8(0 if unsigned else 0x88), out.reshape(-1))
+    return torch.from_numpy(out.view(np.int8))
+
+
+@kernel
+def _sweep(values: Array, couplings: Array, codes: Array, moves: Array, low: f32, high: f32, descend: bool) -> None:
+    for j in range(len(values)):
+        pivot, value, code, move = couplings[j, j], values[j], codes[j], moves[j]
+        if descend:
+            for r in range(len(value)):
+                level = _nearest(code[r] + value[r] / pivot, low, high)
+                move[r], code[r] = level - code[r], level
+        else:
+            for r in range(len(value)):
+                level = _nearest(value[r], low, high)
+                move[r], code[r] = (value[r] - level) / pivot, level
+        for k in range(j + 1, len(values)):
+            coupling, later = couplings[j, k], values[k]
+            for r in range(len(later)):
+                later[r] -= coupling * move[r]
+
+
+def sweep(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, low: int, high: int, descend: bool) -> None:
+    _sweep(values.numpy(), _array(couplings), codes.numpy(), moves.numpy(), f32(low), f32(high), descend)

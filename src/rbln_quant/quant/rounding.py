@@ -1,0 +1,95 @@
+"""Rounding to the NPU's grids. The plain torch code is the definition; on a CPU, kernels give the same bytes."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..scheme import CODE_RANGE
+from . import kernels
+from .weight import QuantizedWeight, dense, widen
+
+CODE_DTYPE = {"int4": torch.int8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+SMALLEST_SCALE = 2.0**-100  # keeps an all-zero row's scale, and its reciprocal, ordinary numbers
+
+
+def to_codes(values: Tensor, number: str) -> Tensor:
+    """The nearest code, ties to even. Clamping comes first, since a bare cast to fp8 can give NaN."""
+    values = values.clamp(*CODE_RANGE[number])
+    return (values if number == "fp8" else values.round()).to(CODE_DTYPE[number])
+
+
+def scale_for(peak: Tensor, number: str) -> Tensor:
+    """The scale that puts a magnitude on the largest code."""
+    return (peak / torch.tensor(float(CODE_RANGE[number][1]), device=peak.device)).clamp(min=SMALLEST_SCALE)
+
+
+def round_rows_plain(
+    weight: Tensor | QuantizedWeight, number: str, scale: Tensor | None = None
+) -> tuple[QuantizedWeight, Tensor]:
+    values = dense(weight)
+    scale = scale_for(values.abs().amax(1, keepdim=True), number) if scale is None else scale
+    scaled = values / scale
+    codes = to_codes(scaled, number)
+    sums = torch.stack([(scaled - codes.float()).square().sum(1), scaled.square().sum(1)], 1)
+    return QuantizedWeight(codes, scale), sums.double() * scale.double().square()
+
+
+def round_rows(
+    weight: Tensor | QuantizedWeight, number: str, scale: Tensor | None = None
+) -> tuple[QuantizedWeight, Tensor]:
+    """Round to one scale per row: `scale` [out, 1] if given, else the one that fits the row's peak.
+
+    Also returns each row's squared error and squared norm, [out, 2]. A non-finite row gets a non-finite scale.
+    """
+    if not (weight.codes if isinstance(weight, QuantizedWeight) else weight).is_cpu:
+        return round_rows_plain(weight, number, scale)
+    settings = (*CODE_RANGE[number], SMALLEST_SCALE, scale)
+    if isinstance(weight, QuantizedWeight):
+        groups = (weight.scale, weight.zero, weight.group_size, weight.group_index)
+        codes, scale, sums = kernels.round_codes(weight.codes, *groups, *settings)
+    else:
+        codes, scale, sums = kernels.round_floats(weight, *settings)
+    return QuantizedWeight(codes.view(CODE_DTYPE[number]), scale), sums
+
+
+def round_rows_clipped(weight: Tensor | QuantizedWeight, number: str) -> tuple[QuantizedWeight, Tensor]:
+    """As `round_rows`, with each row's scale searched for the least error: at 4 bits, clipping the tails pays."""
+    values = dense(weight)
+    best, sums = round_rows(values, number)
+    widest = best.scale
+    for shrink in (0.9, 0.8, 0.72, 0.64, 0.56, 0.48):
+        trial, trial_sums = round_rows(values, number, widest * shrink)
+        better = trial_sums[:, :1] < sums[:, :1]
+        best = QuantizedWeight(trial.codes.where(better, best.codes), trial.scale.where(better, best.scale))
+        sums = trial_sums.where(better, sums)
+    return best, sums
+
+
+def move_to_fp8(weight: QuantizedWeight, peak: Tensor | None = None) -> tuple[QuantizedWeight, Tensor]:
+    """Another fp8 format as e4m3fn. Codes are shifted by a power of two, so only the smallest can change.
+
+    The shift fits each row's largest code, or `peak`.
+    """
+    values = widen(weight.codes)
+    peak = values.abs().amax(1, keepdim=True) if peak is None else peak.expand(len(values), 1)
+    shift = torch.exp2(torch.log2(peak.where(peak != 0, 1) / CODE_RANGE["fp8"][1]).ceil())
+    moved, sums = round_rows(values, "fp8", shift)
+    return replace(moved, scale=weight.scale * shift), sums * weight.scale.double().square()
+
+
+def snap_plain(x: Tensor, scale: Tensor | float, number: str) -> Tensor:
+    return to_codes(x / scale, number).float() * scale
+
+
+def snap(x: Tensor, scale: Tensor | float, number: str) -> Tensor:
+    """`x` after a trip through codes with one scale."""
+    if x.is_cpu and x.dtype == torch.float32:
+        return kernels.snap(x, float(scale), *CODE_RANGE[number])
+    return snap_plain(x, scale, number)
+
+
+def snap_per_token(x: Tensor) -> Tensor:
+    """Dynamic int8, with the vendor's scale: each token's peak over 127."""
+    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).eps)
+    return (x / scale).round_().mul_(scale)

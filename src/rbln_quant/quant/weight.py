@@ -1,0 +1,43 @@
+"""A weight as codes and scales."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from . import kernels
+
+
+def widen(codes: Tensor) -> Tensor:
+    """Codes or floats as float32. On a CPU torch widens fp8 a value at a time, so a table does it."""
+    if codes.is_floating_point() and codes.element_size() == 1 and codes.is_cpu:
+        return kernels.look_up(codes)
+    return codes.float()
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """weight[i, j] = (codes[i, j] - zero[i, g]) * scale[i, g], where g is the group of column j."""
+
+    codes: Tensor  # [out, in]; int8, or an fp8 dtype
+    scale: Tensor  # [out, groups]; float32
+    group_size: int = 0  # columns in a group; 0 for one group
+    zero: Tensor | None = None  # like scale
+    group_index: Tensor | None = None  # [in]; each column's group, where groups are not runs of columns
+
+    def rows(self, start: int, stop: int) -> "QuantizedWeight":
+        zero = None if self.zero is None else self.zero[start:stop]
+        return replace(self, codes=self.codes[start:stop], scale=self.scale[start:stop], zero=zero)
+
+    def dequantize(self) -> Tensor:
+        groups: Tensor | slice = slice(None)
+        if self.group_index is not None:
+            groups = self.group_index
+        elif self.scale.shape[1] > 1:
+            groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group_size
+        values = widen(self.codes)
+        return (values if self.zero is None else values - self.zero[:, groups]) * self.scale[:, groups]
+
+
+def dense(weight: "Tensor | QuantizedWeight") -> Tensor:
+    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()

@@ -1,0 +1,72 @@
+"""The model card, README.md, of an output folder."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..formats.checkpoint import CARD
+from ..formats.repository import Folder
+from ..scheme import QuantizationConfig
+from ..sizes import format_size
+from .usage import compile_command, is_vllm, npu_of, serve_command
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_CARD_BYTES = 1 << 20
+
+
+def provenance(folder: Folder) -> dict[str, Any]:
+    """The base model and the licence, as the Hub and the source's own card give them."""
+    import yaml
+
+    text = folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
+    match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+    try:
+        front = yaml.safe_load(match[1]) if match else None
+    except yaml.YAMLError:
+        front = None
+    front = front if isinstance(front, dict) else {}
+    # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
+    inherited = front.get("base_model") if front.get("base_model_relation") == "quantized" else None
+    base = folder.name if folder.revision else inherited if isinstance(inherited, str) else None
+    licence = {key: front[key] for key in _LICENCE_KEYS if isinstance(front.get(key), str)}
+    return {"base_model": base, "licence": licence}
+
+
+def _text(value: object) -> str:
+    """Markdown that renders as exactly this text."""
+    return re.sub(r"([\\`*_\[\]<>&|#!~$])", r"\\\1", " ".join(str(value).split()))
+
+
+def _quality(manifest: dict[str, Any], evaluation: dict[str, Any] | None) -> str:
+    errors = [record["error"] for record in manifest["layers"].values()]
+    text = f"Relative error per projection: {sum(errors) / len(errors):.2%} on average, {max(errors):.2%} at worst.\n\n"
+    if not evaluation:
+        return text + "End-to-end quality has not been measured. `rbln-quant evaluate --save` adds it here."
+    text += f"Simulated on a CPU, on {evaluation['tokens']} tokens of {_text(Path(evaluation['data']).name)}:\n\n"
+    names = {"perplexity": "Perplexity", "reference_perplexity": "Reference's", "kl": "KL", "top1": "Top-1 agreement"}
+    shown = {label: f"{evaluation[key]:.4g}" for key, label in names.items() if evaluation.get(key) is not None}
+    return text + "\n".join(f"| {' | '.join(row)} |" for row in (shown, ["---"] * len(shown), shown.values()))
+
+
+def write_card(folder: Path, manifest: dict[str, Any], evaluation: dict[str, Any] | None = None) -> None:
+    import yaml
+
+    source, scheme = manifest["source"], QuantizationConfig.from_dict(manifest["quantization"])
+    base = source["base_model"] or Path(source["name"]).absolute().name
+    front = {"base_model": base, "base_model_relation": "quantized"} if source["base_model"] else {}
+    front |= source["licence"] | {"pipeline_tag": "text-generation", "tags": ["rbln", "rbln-quant", scheme.weights]}
+    licence = source["licence"].get("license_name") or source["licence"].get("license") or "the base model's"
+    lines = [serve_command("MODEL", native=True) + "    # on a GPU, leave out --model-impl"]
+    if not is_vllm(manifest):
+        lines = [compile_command("MODEL", npu_of(manifest)), serve_command("MODEL-rbln")]
+    sections = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
+        f"# {_text(base)} for RBLN NPUs",
+        f"Made from {_text(base)} by rbln-quant {manifest['rbln_quant_version']}: {scheme} "
+        f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(licence)}. "
+        "rbln-quant has not run this model on an NPU.",
+        "## Use\n\nMODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```",
+        f"## Quality\n\n{_quality(manifest, evaluation)}",
+        "## Notes\n\n" + ("\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),
+    ]
+    (folder / CARD).write_text("\n\n".join(sections) + "\n", encoding="utf-8")

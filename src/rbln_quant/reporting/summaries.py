@@ -1,0 +1,133 @@
+"""Each command's result as a few lines for a terminal, ending in the command to run next."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..scheme import QuantizationConfig
+from ..sizes import format_size
+from .usage import argument, command, compile_command, is_vllm, npu_of, serve_command
+
+Result = Mapping[str, Any]
+
+
+def _row(label: str, value: object) -> str:
+    return f"  {label:<13}{value}"
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} ({count})" for name, count in counts.items())
+
+
+def _scheme(quantization: Mapping[str, Any] | None) -> str:
+    return str(QuantizationConfig.from_dict(quantization)) if quantization else "float"
+
+
+def _next(*lines: str) -> Iterator[str]:
+    yield "\nNext:"
+    yield from (f"  {line}" for line in lines)
+
+
+def inspected(result: Result) -> Iterator[str]:
+    source, conversion = argument(result["source"]), result["conversion"]
+    yield f"{result['source']}: {result['model_type']}, {format_size(result['size'])} in {len(result['files'])} file(s)"
+    yield _row("format", result["format"] + f" ({result['producer']})" * (result["format"] != "float"))
+    if scheme := result["scheme"]:
+        yield _row("weights", _tally(scheme["weights"]))
+        yield _row("activations", _tally(scheme["activations"]))
+        yield _row("KV cache", scheme["kv_cache"])
+        yield _row("scales", _tally(result["scales"]))
+    if result["ready"]:
+        yield f"\nWritten by rbln-quant: {_scheme(result['ready'])}."
+        yield from _next(command("evaluate", source, "--data", "TEXT.txt"))
+    elif conversion:
+        yield f"\nConverting gives {_scheme(conversion['quantization'])}, {format_size(conversion['size'])}:"
+        yield _row("projections", _tally(conversion["treatments"]))
+        yield from (f"  - {note}" for note in conversion["notes"])
+        yield from _next(command("convert", source, "-o", "OUT", *result["options"]))
+    elif result["format"] == "float" and result["scheme"]:
+        yield from _next(command("quantize", source, "-o", "OUT", "--weights", "int8") + "    # or int4, fp8")
+    else:
+        yield f"\nConverting would be refused: {result['refused']}"
+        yield from _next(command("convert", "--help"))
+
+
+def written(result: Result) -> Iterator[str]:
+    output, source, manifest = result["output"], result["source"], dict(result)
+    records = result["layers"].values()
+    yield f"Wrote {output}: {_scheme(result['quantization'])}"
+    yield _row("size", f"{format_size(source['size'])} -> {format_size(result['size'])} on disk")
+    for treatment in dict.fromkeys(record["treatment"] for record in records):
+        errors = [record["error"] for record in records if record["treatment"] == treatment]
+        cost = f", error {sum(errors) / len(errors):.2%} on average and {max(errors):.2%} at worst"
+        yield _row(treatment, f"{len(errors)} projections" + (cost if max(errors) else ", exactly"))
+    if data := result["calibration"]:
+        yield _row("calibrated", f"on {data['tokens']} tokens ({data['data']}), effort {result['recipe']['effort']}")
+    if result.get("pushed"):
+        yield _row("pushed to", result["pushed"])
+    if result.get("export_call"):
+        yield "\nThe optimum-rbln call that compiles it:\n" + textwrap.indent(result["export_call"], "  ")
+    check = command(
+        "evaluate", argument(output), "--reference", argument(source["name"]), "--data", "TEXT.txt", "--save"
+    )
+    last = serve_command(output, native=True) if is_vllm(manifest) else compile_command(output, npu_of(manifest))
+    yield from _next(*[check] * (not result["experts"]), last)
+
+
+def evaluated(result: Result) -> Iterator[str]:
+    yield f"{result['checkpoint']}: {_scheme(result['quantization'])}, simulated on {result['tokens']} tokens"
+    yield _row("perplexity", f"{result['perplexity']:.3f}")
+    if result["kl"] is not None:
+        yield _row("reference", f"{result['reference_perplexity']:.3f}")
+        yield _row("KL", f"{result['kl']:.5f} nats per token")
+        yield _row("top-1", f"{result['top1']:.1%} agreement")
+        yield _row("KL added by", ", ".join(f"{part} {kl:.5f}" for part, kl in result["kl_by_source"].items()))
+    if layers := result["layers"]:
+        errors = [0.0] + [layer["error"] for layer in layers]
+        growth = sorted(range(len(layers)), key=lambda i: errors[i] - errors[i + 1])[:3]
+        yield _row("grows most", ", ".join(f"layer {i} ({errors[i]:.1%} -> {errors[i + 1]:.1%})" for i in growth))
+    if result["max_kl"] is not None:
+        yield _row("gate", f"{'passed' if result['passed'] else 'FAILED'} (--max-kl {result['max_kl']})")
+    folder = argument(result["checkpoint"])
+    page = [command("report", folder, "-o", "report.html")] * result["saved"]
+    if not result["passed"]:
+        yield from _next(command("quantize", "--help") + "    # more bits, more --effort or better --data")
+    elif result["npu"]:
+        yield from _next(*page, compile_command(folder, result["npu"], "--dry-run"))
+    else:
+        yield from _next(*page, command("generate", folder, "Hello"))
+
+
+def compiled(result: Result) -> Iterator[str]:
+    verb = "Dry run of" if result["dry_run"] else "Compiled"
+    yield f"{verb} {result['checkpoint']} for {result['npu']}: {_scheme(result['quantization'])}"
+    shown = {k: v for k, v in result["options"].items() if k not in ("quantization", "npu", "create_runtimes")}
+    yield _row("options", ", ".join(f"{key}={value}" for key, value in shown.items()) or "the vendor's defaults")
+    if memory := result["memory"]:
+        parts = (
+            f"{format_size(memory[key])} {label}" for key, label in (("weights", "weights"), ("kv_cache", "KV cache"))
+        )
+        yield _row("per device", f"{' + '.join(parts)}, of {format_size(memory['available'])}")
+    yield from (_row("checked", line) for line in result["checked"])
+    yield from (_row("not checked", line) for line in result["not_checked"])
+    if result["dry_run"]:
+        yield "No .rbln file was written."
+        yield from _next(compile_command(result["checkpoint"], result["npu"], *result["flags"]))
+    else:
+        yield f"Wrote {result['output']}."
+        yield from _next(serve_command(result["output"]))
+
+
+def reported(result: Result) -> Iterator[str]:
+    yield f"Wrote {result['output']}: {result['verdict']}"
+    yield from _next("python -m webbrowser " + command(result["url"]).split(" ", 1)[1])
+
+
+def ran(result: Result) -> Iterator[str]:
+    for step in result["steps"]:
+        yield _row(step["step"], "up to date" if step["skipped"] else "done")
+    last = result["steps"][-1]
+    yield ""
+    yield from {"evaluate": evaluated, "compile": compiled, "report": reported}.get(last["step"], written)(
+        last["result"]
+    )

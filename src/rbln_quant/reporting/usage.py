@@ -1,0 +1,44 @@
+"""The commands and calls that take an output further. Paths are quoted, so they stay text wherever they are pasted."""
+
+import json
+import shlex
+from typing import Any
+
+from ..scheme import QuantizationConfig
+from ..target import npu_for
+
+
+def command(*words: object) -> str:
+    return shlex.join(["rbln-quant", *map(str, words)])
+
+
+def argument(path: object) -> str:
+    """A path that cannot be taken for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def npu_of(manifest: dict[str, Any]) -> str:
+    return manifest["recipe"].get("npu") or npu_for(QuantizationConfig.from_dict(manifest["quantization"])).example
+
+
+def is_vllm(manifest: dict[str, Any]) -> bool:
+    return manifest["recipe"].get("layout") == "vllm"
+
+
+def compile_command(folder: str, npu: str, *more: str) -> str:
+    return command("compile", argument(folder), "-o", argument(f"{folder.rstrip('/')}-rbln"), "--npu", npu, *more)
+
+
+def serve_command(folder: str, native: bool = False) -> str:
+    return shlex.join(["vllm", "serve", argument(folder), *["--model-impl", "vllm"] * native])
+
+
+def export_call(folder: str, architecture: str, options: dict[str, Any]) -> str:
+    """The optimum-rbln call that `compile` makes."""
+    settings = "".join(f"    {key!r}: {value!r},\n" for key, value in options.items())
+    name, output = f"RBLN{architecture}", f"{folder.rstrip('/')}-rbln"
+    return (
+        f"from optimum.rbln import {name}\n"
+        f"{name}.from_pretrained({json.dumps(folder, ensure_ascii=False)}, export=True, rbln_config={{\n{settings}}})"
+        f".save_pretrained({json.dumps(output, ensure_ascii=False)})"
+    )

@@ -1,0 +1,34 @@
+"""Byte counts: as people write them, and how many are free to use."""
+
+import os
+import re
+from pathlib import Path
+
+from .errors import UsageError
+
+_PREFIXES = "KMGT"
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def parse_size(option: str, text: str | int) -> int:
+    """Read 8GB, 512MiB, 1.5G or a plain number of bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(text).strip().upper())
+    if not match:
+        raise UsageError(f"{option} must be a size such as 8GB or 512MiB, not {text!r}.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0))
+
+
+def default_memory() -> int:
+    """Half of the machine's memory, or of the container's."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return (min(total, int(text)) if text.isdigit() else total) // 2

@@ -1,0 +1,84 @@
+"""Run a recipe's steps, skipping those whose inputs and output are as they were."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ..errors import RblnQuantError, explained
+from ..formats.checkpoint import CARD
+from ..formats.manifest import EVALUATION, write_json
+from ..formats.repository import open_repository
+from ..formats.staging import check_output
+from ..progress import log
+from ..version import __version__
+from .recipe_file import FUNCTIONS, Step, read_recipe
+
+
+def _state(path: Path, also: tuple[str, ...] = ()) -> list:
+    """The sizes and times of a file, or of a folder's files, less those that a later step rewrites."""
+    ignored = {CARD, EVALUATION} - set(also)
+    inside = (f for f in sorted(path.rglob("*")) if f.name not in ignored and f.suffix != ".html")
+    files = [file for file in (inside if path.is_dir() else [path]) if file.is_file()]
+    return [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
+
+
+def _model_state(name: str, revision: str | None, step: Step) -> Any:
+    folder = open_repository(
+        name, revision, step.arguments.get("cache_dir"), step.arguments.get("local_files_only", False)
+    )
+    return folder.revision or _state(folder.path, (EVALUATION,) * (step.name == "report"))
+
+
+def _fingerprint(step: Step) -> str:
+    arguments = step.arguments
+    inputs = [__version__, arguments, _model_state(step.model, arguments.get("revision"), step)]
+    if "reference" in arguments:
+        inputs.append(_model_state(arguments["reference"], arguments.get("reference_revision"), step))
+    inputs += [_state(Path(arguments[key]), (CARD,)) for key in ("data", "output") if key in arguments]
+    if arguments.get("save"):
+        inputs.append((Path(step.model) / EVALUATION).exists())
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def _stamp(step: Step) -> Path | None:
+    """A hidden file beside what the step writes. A step that writes nothing is always run."""
+    if step.arguments.get("dry_run"):
+        return None
+    place = step.arguments.get("output") or (step.model if step.arguments.get("save") else None)
+    return Path(place).resolve().with_name(f".{Path(place).resolve().name}.{step.name}.json") if place else None
+
+
+def _earlier(stamp: Path | None) -> dict[str, Any]:
+    try:
+        return json.loads(stamp.read_bytes()) if stamp else {}
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+@explained
+def run(recipe: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
+    """Validate a recipe file, then run its steps. A failed evaluation gate ends the run, with `passed` false.
+
+    An output that an earlier run of a recipe wrote is replaced when it is out of date; any other needs `overwrite`.
+    """
+    steps, done = read_recipe(Path(recipe).expanduser()), []
+    for step in steps:
+        if _stamp(step) and step.name not in ("evaluate", "report"):
+            check_output(Path(step.arguments["output"]), None, overwrite or bool(_earlier(_stamp(step))))
+    for step in steps:
+        stamp = _stamp(step)
+        earlier = _earlier(stamp)
+        skipped = bool(earlier) and earlier.get("fingerprint") == _fingerprint(step)
+        log.info("[%s] %s", step.name, "is up to date" if skipped else "starts")
+        replace = {} if step.name == "evaluate" else {"overwrite": overwrite or bool(earlier)}
+        try:
+            result = earlier["result"] if skipped else FUNCTIONS[step.name](step.model, **step.arguments, **replace)
+        except RblnQuantError as error:
+            raise type(error)(f"[{step.name}] {error}") from None
+        if stamp and not skipped:
+            write_json(stamp, {"fingerprint": _fingerprint(step), "result": result})
+        done.append({"step": step.name, "skipped": skipped, "result": result})
+        if not result.get("passed", True):
+            return {"passed": False, "steps": done}
+    return {"passed": True, "steps": done}
