@@ -27,7 +27,7 @@ _LOGIT_VALUES = 1 << 24  # scored at a time
 
 
 def text_windows(data: str, tokenizer: Any, length: int, count: int) -> list[list[int]]:
-    """The text's tokens, with no special ones added, cut into whole windows, of which `count` evenly spaced are used."""
+    """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used."""
     path = Path(data).expanduser()
     plain = path.is_file() and path.suffix.lower() not in SUFFIXES[2:]
     records = [Record("text", read_text(path), data)] if plain else read_records(data)

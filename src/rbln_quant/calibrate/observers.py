@@ -1,12 +1,16 @@
 """From the values that pass a point in the model to one static scale."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import RblnQuantError
-from ..model.layer import significant
+from ..families import ATTENTION, Feed, layer_prefix
+from ..model.layer import Layer, significant
+from ..planning import Plan
 from ..quant.rounding import snap_plain
 from ..scheme import CODE_RANGE
 from .team import Team
@@ -54,3 +58,48 @@ class Observer:
         scale = float(torch.tensor(limit * HEADROOM[self._number] / top))
         lost = counts[snap_plain(sizes, scale, self._number) == 0].sum() / counts.sum().clamp(min=1)
         return scale, {"peak": significant(peak), "limit": significant(scale * top), "zeroed": round(float(lost), 4)}
+
+
+@contextmanager
+def watching_inputs(plan: Plan, layer: Layer, module: nn.Module, team: Team) -> Iterator[None]:
+    """Set the layer's input scales from what passes through `module` meanwhile, if the plan measures them."""
+    watched = []
+    for feed in layer.architecture.feeds * plan.measures_inputs:
+        observer = input_observer(plan, layer, feed)
+        first = module.get_submodule(feed.readers[0])
+        watched.append((feed, observer, first.register_forward_pre_hook(lambda _, x, see=observer.see: see(x[0]))))
+    yield
+    for feed, observer, hook in watched:
+        hook.remove()
+        set_input_scale(layer, feed, *observer.settle(team))
+
+
+def input_observer(plan: Plan, layer: Layer, feed: Feed) -> Observer:
+    name = f"the input of {layer_prefix(layer.index)}{feed.readers[0]}"
+    return Observer(name, plan.scheme.activations, plan.recipe.observer)
+
+
+def set_input_scale(layer: Layer, feed: Feed, scale: float, seen: dict[str, Any]) -> None:
+    for name in feed.readers:
+        layer.projections[name].input_scale, layer.projections[name].record["input"] = scale, seen
+
+
+@contextmanager
+def watching_kv(plan: Plan, layer: Layer, module: nn.Module, team: Team, attends: bool = True) -> Iterator[None]:
+    """Likewise for the K and V scales. Keys are seen as the cache gets them: after their norm and RoPE."""
+    if not (plan.measures_kv and attends):
+        yield
+        return
+    place = layer_prefix(layer.index) + ATTENTION
+    observers = [Observer(f"the {name} of {place}", "fp8", plan.recipe.observer) for name in ("keys", "values")]
+    attention: Any = module.get_submodule(ATTENTION)
+
+    def watch(keys: Tensor, values: Tensor) -> None:
+        observers[0].see(keys)
+        observers[1].see(values)
+
+    attention.watch_kv = watch
+    yield
+    del attention.watch_kv
+    scales, records = zip(*(observer.settle(team) for observer in observers), strict=True)
+    layer.kv_scales, layer.kv_record = list(scales), dict(zip("kv", records, strict=True))

@@ -77,7 +77,7 @@ def _rendered(record: Record, tokenizer: Any) -> str:
 def cut(ids: list[int], length: int, bos: int | None) -> list[list[int]]:
     """Windows of at most `length` tokens; only the last may be shorter."""
     opening = [] if bos is None else [bos]
-    windows, start = [], 0
+    windows, start = list[list[int]](), 0
     while True:
         while start < len(ids) and ids[start] == bos:
             start += 1
@@ -128,7 +128,7 @@ def load_samples(plan: Plan) -> Samples:
     for record in records:
         if record.kind == "input_ids" and not all(0 <= token < architecture.vocabulary for token in record.value):
             raise RblnQuantError(
-                f"{record.where} has token ids outside the model's {architecture.vocabulary}. Tokenize it for this model."
+                f"{record.where} has token ids outside the model's {architecture.vocabulary}. Tokenize it again."
             )
 
     found = Samples(origin, _sequences(records, tokenizer, length, count))

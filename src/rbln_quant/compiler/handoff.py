@@ -79,7 +79,7 @@ def compile_checkpoint(
     if output:
         check_output(output, checkpoint.folder.path if checkpoint.local else None, overwrite)
     interpreter = Interpreter(sdk_python)
-    sdk = _choose_sdk(sdk_name, interpreter, plan and plan.sdk.name)
+    sdk = _choose_sdk(sdk_name, interpreter, plan.sdk.name if plan else None)
 
     options, notes, use = asked, list[str](), None
     if source:

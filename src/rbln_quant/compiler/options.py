@@ -168,7 +168,7 @@ def _check_lengths(options: Options, architecture: Architecture, limits: Attenti
         raise RblnQuantError(f"--prefill-chunk-size {chunk} must be a multiple of {CHUNK_MULTIPLE}.")
     if length % chunk:
         raise RblnQuantError(
-            f"--max-seq-len {length} must be a multiple of the prefill chunk, {chunk}, or the last one overruns the cache."
+            f"--max-seq-len {length} must be a multiple of the prefill chunk, {chunk}, or it overruns the cache."
         )
     if partition and not flash:
         raise RblnQuantError("--kvcache-partition-len is for flash attention: drop it, or use --attn-impl flash_attn.")

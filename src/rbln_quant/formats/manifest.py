@@ -25,7 +25,7 @@ def read_manifest(folder: Folder) -> dict[str, Any] | None:
             f"{where} has format_version {version}, newer than this release reads. Upgrade rbln-quant."
         )
     for key, kind in {"format_version": int, **_FIELDS}.items():
-        if key not in manifest or not isinstance(manifest[key], kind):  # type: ignore[arg-type]
+        if key not in manifest or not isinstance(manifest[key], kind):
             raise RblnQuantError(f"{where} has no valid {key}. Write the folder again with rbln-quant.")
     return manifest
 

@@ -73,7 +73,7 @@ class Staging:
                 yield
             except BaseException as error:
                 refused = isinstance(error, RblnQuantError) and not isinstance(error, ResumableError)
-                keep = resumable and not refused
+                keep = resumable and not refused and any(self.root.rglob("*.safetensors"))
                 raise
             finally:
                 self._restore()

@@ -15,7 +15,7 @@ IMPLEMENTATION = "rbln_quant"
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
     """Keys arrive after their norm and RoPE. A module's `watch_kv`, if it has one, sees them before rounding."""
     if watch := getattr(module, "watch_kv", None):
-        watch(query, key, value)
+        watch(key, value)
     k_scale, v_scale = (getattr(module, name, None) for name in ("k_scale", "v_scale"))
     if k_scale is not None and v_scale is not None:
         key, value = snap(key, k_scale, "fp8").to(key.dtype), snap(value, v_scale, "fp8").to(value.dtype)

@@ -36,7 +36,7 @@ def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | N
             )
     except Exception as error:  # transformers validates with many exception types
         raise RblnQuantError(
-            f"transformers rejects {source.checkpoint.folder.where('config.json')}: {error}. Restore the model's config."
+            f"transformers rejects {source.checkpoint.folder.where('config.json')}: {error}. Restore that file."
         ) from error
     body = model.model
     body.rotary_emb = type(body.rotary_emb)(config)

@@ -59,7 +59,7 @@ def _full_disk(output: Path) -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise ResumableError(
-            f"The disk is full ({error.strerror}) while writing {output}. Finished layers are kept in "
+            f"The disk is full ({error.strerror}) while writing {output}. Any finished layers are kept in "
             f"{Staging(output).root}: free some space and run the same command to continue."
         ) from error
 
@@ -74,7 +74,7 @@ def run_pipeline(
         from ..calibrate.text import load_samples
 
         samples = load_samples(plan)
-    data = samples and samples.summary()
+    data = samples.summary() if samples else None
 
     with _full_disk(output), assemble(target) as team, ExitStack() as stack, torch.no_grad():
         if samples and len(samples.sequences) < team.size:
@@ -123,7 +123,7 @@ def _write_table(layout: Layout, journal: Journal, shard: int, calibration: "Cal
     source, name = layout.plan.source, layout.table(shard)
     assert name
     with journal.shard(shard) as (writer, _), _tile_pool() as pool:
-        write_floats(writer, pool, name, read_table(source, name), calibration and calibration.row_map(name))
+        write_floats(writer, pool, name, read_table(source, name), calibration.row_map(name) if calibration else None)
         for key, tensor in source.vectors.items() if name == HEAD else ():
             norm = read_floats(source.checkpoint.folder.path, tensor)
             writer.put(key, calibration.final_norm(norm) if calibration else norm)

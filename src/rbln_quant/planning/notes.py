@@ -55,7 +55,7 @@ def _structure_notes(plan: "Plan") -> Iterator[str]:
     if decoded := [name for name, linear in others.items() if linear.quantized]:
         yield f"Decoded to float32, since only projections may be quantized: {some(decoded)}."
     if architecture.family.fused:
-        yield f"The fused projections are split and the model is relabelled as {plan.labels['model_type']}: it is equal."
+        yield f"The fused projections are split, and the model is relabelled as an equal {plan.labels['model_type']}."
     if architecture.config.get("attn_logit_softcapping") and plan.recipe.layout == "optimum":
         yield "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
     if architecture.family.experts and plan.grid.number != "fp8":
@@ -95,14 +95,14 @@ def _scale_notes(plan: "Plan") -> Iterator[str]:
         for index in range(len(source.layers)):
             for feed in plan.folded_feeds:
                 if len({found[layer_prefix(index) + name] for name in feed.readers}) > 1:
-                    yield f"{layer_prefix(index)}{some(feed.readers)} share the largest of their differing input scales."
+                    yield f"{layer_prefix(index)}{some(feed.readers)} now share the largest of their input scales."
         if any(linear.input_scale and linear.input_scale.count > 1 for _, linear in source.projections()):
             yield "Input scales with several values are reduced to their maximum: the NPU has one per projection."
     if scheme.kv_caches == "fp8" and not plan.measures_kv:
         if any(1.0 in scales.kv_scales(source, index) for index in range(len(source.layers))):
             yield "KV scales of exactly 1.0 look like placeholders: `rbln-quant calibrate` measures real ones."
         elif source.producer.kv_before_rope():
-            yield "The K scales were measured before RoPE, but the cache holds keys after it: see `rbln-quant calibrate`."
+            yield "K scales were measured before RoPE, but keys are cached after it: run `rbln-quant calibrate`."
         if any(tensor.count > len(x) for layer in source.layers for x, tensor in layer.kv):
             yield "KV scales with several values are reduced to their maximum: the NPU has one per layer."
     if plan.measures_kv and not plan.recipe.npu and scheme.weights != "fp8":

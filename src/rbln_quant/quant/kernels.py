@@ -70,7 +70,7 @@ def _round_row(row: Array, rest: Array, limits: Array, codes: Array, scale: Arra
             x = row[j] / step
             level = np.rint(low if x < low else high if x > high else x)
             row[j], rest[j], codes[j] = x, x - level, np.int32(level)
-    sums[0], sums[1] = _squares(rest) * float(step) ** 2, _squares(row) * float(step) ** 2
+    sums[0], sums[1] = _squares(rest) * np.float64(step) ** 2, _squares(row) * np.float64(step) ** 2
 
 
 @kernel

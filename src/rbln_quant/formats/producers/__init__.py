@@ -32,7 +32,7 @@ class Unquantized(CompressedTensors):
 
 def detect(checkpoint: Checkpoint) -> Producer:
     """The producer that the configs name or, failing that, the one that the tensors give away."""
-    settings = next((checkpoint.config[key] for key in CONFIG_KEYS if checkpoint.config.get(key)), {})
+    settings: object = next((checkpoint.config[key] for key in CONFIG_KEYS if checkpoint.config.get(key)), {})
     if not isinstance(settings, dict):
         raise RblnQuantError("config.json: quantization_config must be a JSON object. Restore the model's own config.")
     for producer in PRODUCERS:

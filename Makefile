@@ -1,0 +1,53 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: demo test test-sdks test-install lint benchmark
+
+# torch goes in first and alone, so that a CPU build is taken where the package index offers one.
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet -r requirements.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed requirements-dev.txt
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps optimum-rbln==0.12.0
+	touch $@
+
+.venv-sdk-%/installed:
+	PYTHON=$(PYTHON) tools/vendor_env.sh $(@D) $*
+	touch $@
+
+.venv-peer/installed:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --quiet torch==2.13.0
+	.venv-peer/bin/pip install --quiet torch==2.13.0 llmcompressor==0.14.0.1
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/rbln-quant quantize "$(MODEL)" -o out/demo --weights int4 --overwrite
+	$(BIN)/rbln-quant evaluate out/demo --reference "$(MODEL)" --data examples/scoring.txt --save
+	$(BIN)/rbln-quant generate out/demo "What is the capital of France?" --chat --max-new-tokens 40
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+# Also runs the tests against the two older SDK releases.
+test-sdks: .venv/installed-dev .venv-sdk-0.9.3/installed .venv-sdk-0.8.3a0/installed
+	RBLN_PYTHON_0_9="$(CURDIR)/.venv-sdk-0.9.3/bin/python" RBLN_PYTHON_0_8="$(CURDIR)/.venv-sdk-0.8.3a0/bin/python" $(BIN)/pytest
+
+test-install: .venv/installed-dev
+	tools/check_install.sh $(BIN)/python
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make benchmark TEXT=some.txt
+benchmark: .venv/installed .venv-peer/installed
+	$(BIN)/python benchmarks/accuracy.py "$(TEXT)" --model "$(MODEL)" --peer-python .venv-peer/bin/python
+	$(BIN)/python benchmarks/speed.py "$(TEXT)" --model "$(MODEL)" --peer-python .venv-peer/bin/python

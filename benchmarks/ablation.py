@@ -1,0 +1,65 @@
+"""What each step of a method is worth. The first 70% of the text calibrates, and the rest is scored."""
+
+import argparse
+import re
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import rbln_quant
+from rbln_quant.calibrate import calibration, methods
+
+INT4 = {"weights": "int4"}
+FP8 = {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8"}
+FITTED_FP8 = FP8 | {"effort": "balanced"}
+INT8 = {"weights": "int8", "activations": "int8", "static": True}
+# Each job's options, and its changes to the method.
+JOBS = {
+    "int4": (INT4, {}),
+    "int4 without rotation": (INT4, {"rotate": False}),
+    "int4 without balancing": (INT4, {"balance": False}),
+    "int4 without the refit": (INT4, {"ridges": None}),
+    "int4 without tempering": (INT4, {"temper": False}),
+    "int4 without scale trials and descent": (INT4, {"trials": 1, "passes": 0}),
+    "int4 without the head fit": (INT4, {"fit_head": False}),
+    "fp8": (FITTED_FP8, {}),
+    "fp8 without alignment": (FITTED_FP8, {"align": False}),
+    "fp8 without smoothing": (FITTED_FP8, {"smooth": 0.0}),
+    "fp8 without the refit": (FITTED_FP8, {"ridges": None}),
+    "static int8, balanced": (INT8 | {"effort": "balanced"}, {}),
+    **{f"fast fp8, {name}": (FP8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
+    **{f"fast static int8, {name}": (INT8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
+}
+
+
+def measure(model, text, options, changes):
+    def changed(scheme, effort):
+        return replace(methods.method_for(scheme, effort), **changes)
+
+    with tempfile.TemporaryDirectory() as name, mock.patch.object(calibration, "method_for", changed):
+        folder, cut = Path(name), len(text) * 7 // 10
+        (folder / "fit.txt").write_text(text[:cut], "utf-8")
+        (folder / "score.txt").write_text(text[cut:], "utf-8")
+        start = time.perf_counter()
+        rbln_quant.quantize(model, folder / "out", data=folder / "fit.txt", **options)
+        seconds = time.perf_counter() - start
+        return rbln_quant.evaluate(folder / "out", reference=model, data=folder / "score.txt", samples=12), seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", default=".*", help="a regular expression for the jobs to run")
+    args = parser.parse_args()
+    print("| Job | KL | Added by | Seconds |\n|---|---|---|---|")
+    for job in filter(re.compile(args.only).fullmatch, JOBS):
+        result, seconds = measure(args.model, args.text.read_text("utf-8"), *JOBS[job])
+        parts = ", ".join(f"{part} {kl:.4f}" for part, kl in result["kl_by_source"].items())
+        print(f"| {job} | {result['kl']:.4f} | {parts} | {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

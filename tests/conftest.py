@@ -1,0 +1,35 @@
+import pytest
+from click.testing import CliRunner
+
+from rbln_quant.cli import main
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Where a test puts the checkpoint that it builds."""
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def cli():
+    """Runs the command in this process. An exception that would be a traceback fails the test."""
+    return lambda *words: CliRunner().invoke(main, list(map(str, words)), "", catch_exceptions=False)
+
+
+@pytest.fixture
+def refused(cli, out):
+    """Checks that writing `out` ends with status 1, a message holding each phrase, and nothing left behind."""
+
+    def check(words, *phrases):
+        result = cli(*words, "-o", out)
+        assert result.exit_code == 1, result.output
+        assert all(phrase in result.stderr for phrase in phrases), result.stderr
+        assert not result.stdout
+        assert not list(out.parent.glob(f"*{out.name}*"))
+
+    return check

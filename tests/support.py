@@ -1,0 +1,129 @@
+"""What the tests share. Nothing here uses the package's own readers."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parent.parent
+TEXT = ROOT / "src" / "rbln_quant" / "calibrate" / "builtin.txt"
+ATOM, REBEL = "RBLN-CA22", "RBLN-CR03"
+LAYER = "model.layers.0."
+Q_PROJ = LAYER + "self_attn.q_proj"
+SMALL = {"samples": 4, "seq_len": 64}
+
+_folder = tempfile.TemporaryDirectory(prefix="rbln-quant-corpus-")
+CORPUS = Path(_folder.name)
+with tarfile.open(ROOT / "tests" / "fixtures" / "corpus.tar.xz") as _archive:
+    _archive.extractall(CORPUS, filter="data")
+CASES = json.loads((CORPUS / "cases.json").read_text())
+MOE = "ct-fp8-dynamic-qwen3-moe"
+DENSE = [name for name in CASES if name != MOE]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
+
+
+def tensors(folder):
+    return {
+        key: value.clone() for file in sorted(folder.glob("*.safetensors")) for key, value in load_file(file).items()
+    }
+
+
+def oracle(name):
+    return load_file(CORPUS / "oracles" / f"{name}.safetensors")
+
+
+def read_json(path):
+    return json.loads(path.read_text("utf-8"))
+
+
+def contents(folder, pattern="*"):
+    return {file.name: file.read_bytes() for file in sorted(folder.glob(pattern))}
+
+
+def shards(folder):
+    return contents(folder, "*.safetensors")
+
+
+def relative(a, b):
+    return float((a.double() - b.double()).norm() / b.double().norm())
+
+
+def same_bytes(a, b):
+    return a.shape == b.shape and torch.equal(*(x.contiguous().view(-1).view(torch.uint8) for x in (a, b)))
+
+
+def weight(stored, module):
+    return stored[f"{module}.weight"].float() * stored[f"{module}.weight_scale"].float().reshape(-1, 1)
+
+
+def edited(source, folder, change=None, config=None):
+    """A copy of a checkpoint, after `change(tensors)` and `config(settings)` have altered it in place."""
+    source = CORPUS / source
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    stored, settings = tensors(source), read_json(source / "config.json")
+    if change:
+        change(stored)
+    if config:
+        config(settings)
+    save_file({key: value.contiguous().clone() for key, value in stored.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def renaming(old, new):
+    def change(stored):
+        for key in [key for key in stored if key.endswith(old)]:
+            stored[key.removesuffix(old) + new] = stored.pop(key)
+
+    return change
+
+
+def random_model(folder, family, dtype=torch.float32, **overrides):
+    """A seeded model from transformers, with norms and biases far from their trivial values."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "head_dim": 16, "vocab_size": 264, "max_position_embeddings": 4096}
+    sizes |= {"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258, "initializer_range": 0.1}
+    if family in ("mistral", "gemma2", "gemma3_text"):
+        sizes["sliding_window"] = 24
+    if family in ("gemma2", "gemma3_text"):
+        sizes |= {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 20}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    for file in (CORPUS / "base-llama").glob("tokenizer*"):
+        shutil.copy(file, folder)
+    return folder
+
+
+@cache
+def family_model(family):
+    return random_model(CORPUS / f"random-{family}", family)
+
+
+def token_ids(length=48, batch=1, seed=0):
+    return torch.randint(1, 256, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def float_logits(folder, ids):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits
+
+
+def command(*words):
+    return [sys.executable, "-m", "rbln_quant", *map(str, words)]
+
+
+def process(*words, **options):
+    return subprocess.run(command(*words), capture_output=True, text=True, timeout=600, **options)

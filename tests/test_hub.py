@@ -1,0 +1,83 @@
+"""Hub ids and --push-to-hub, against a stand-in server."""
+
+import json
+import os
+import threading
+
+import pytest
+import yaml
+from hub_stand_in import COMMIT, Hub
+from support import CORPUS, contents, process, read_json, shards
+
+import rbln_quant
+
+NAME = "ct-fp8-ignore-sharded-qwen2"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub() as server:
+        extras = {"README.md": b"---\nlicense: mit\n---\n", "pytorch_model.bin": b"x", "consolidated.safetensors": b"x"}
+        server.repos["them/model"] = server.repos["them/gated"] = contents(CORPUS / NAME) | extras
+        settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": "hf_stand_in"}
+        settings |= {"HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
+        server.run = lambda *words: process(*words, env=os.environ | settings, cwd=tmp_path)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_inspect_reads_headers_only(hub):
+    result = json.loads(hub.run("inspect", "them/model", "--json").stdout)
+    assert (result["format"], result["revision"]) == ("default", COMMIT)
+    assert 0 < sum(hub.served.values()) < 20_000
+
+
+def test_convert_downloads_only_what_it_needs_and_then_works_offline(hub, out, tmp_path):
+    assert hub.run("convert", "them/model", "-o", out).returncode == 0
+    assert not hub.served.keys() & {"pytorch_model.bin", "consolidated.safetensors", "recipe.yaml"}
+    rbln_quant.convert(CORPUS / NAME, tmp_path / "local")
+    assert shards(out) == shards(tmp_path / "local")
+    assert read_json(out / "rbln_quant.json")["source"]["revision"] == COMMIT
+    card = yaml.safe_load((out / "README.md").read_text().split("---")[1])
+    assert (card["base_model"], card["license"]) == ("them/model", "mit")
+    hub.repos.clear()
+    assert hub.run("convert", "them/model", "-o", "again", "--local-files-only").returncode == 0
+    assert shards(tmp_path / "again") == shards(out)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["them/absent"], "nor a Hub repository"),
+        (["them/gated"], "gated"),
+        (["them/model", "--local-files-only"], "Hub cache"),
+        (["them/model"], "unreachable"),
+    ],
+)
+def test_hub_failures(words, cause, hub, out):
+    if cause == "unreachable":
+        hub.shutdown()
+        hub.server_close()
+    result = hub.run("convert", *words, "-o", out)
+    assert (result.returncode, out.exists()) == (1, False)
+    assert cause in result.stderr and words[0] in result.stderr and "Traceback" not in result.stderr
+
+
+def test_push_is_private_and_replaces_only_on_request(hub, out):
+    words = ["convert", CORPUS / "ct-fp8-kv", "--push-to-hub", "me/ready"]
+    assert hub.run(*words, "-o", out).returncode == 0
+    assert hub.private["me/ready"] and hub.repos["me/ready"] == contents(out)
+    hub.repos["me/ready"]["stale.safetensors"] = b"x"
+    assert "--overwrite" in hub.run(*words, "-o", "second").stderr
+    assert hub.run(*words, "-o", "second", "--overwrite").returncode == 0
+    assert hub.repos["me/ready"] == contents(out)
+
+
+def test_push_to_a_public_repository_must_be_asked_for(hub, out):
+    hub.repos["me/open"] = {}
+    words = ["convert", CORPUS / "ct-fp8-kv", "-o", out, "--push-to-hub"]
+    assert "--public" in hub.run(*words, "me/open").stderr
+    assert not out.exists()
+    assert hub.run(*words, "me/new", "--public").returncode == 0
+    assert not hub.private["me/new"]
