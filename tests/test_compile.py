@@ -65,10 +65,8 @@ def test_other_families(family):
 
 def test_a_dry_run_catches_a_model_that_the_vendor_computes_differently(source, out, cli):
     """The vendor fixes RoPE for the longest sequence, where transformers rescales it only once it is reached."""
-    rope = {
-        "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4},
-        "max_position_embeddings": 256,
-    }
+    factors = {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "original_max_position_embeddings": 256}
+    rope = {"rope_parameters": {"rope_type": "longrope", "factor": 16.0, "rope_theta": 1e4, **factors}}
     rbln_quant.quantize(edited(family_model("llama"), source, config=lambda c: c.update(rope)), out, weights="int8")
     result = cli("compile", out, "--npu", ATOM, "--dry-run", "--max-seq-len", 2048)
     assert result.exit_code == 1 and "differ from the simulator" in result.stderr
@@ -156,6 +154,9 @@ from sdk import operators, stand_in; stand_in.install("{REBEL}", 1); operators.r
 def test_checkpoints_that_must_not_reach_the_sdk(refused, tmp_path):
     refused(["compile", CORPUS / "ct-fp8-kv", "--npu", REBEL], "convert")
     refused(["compile", quantized("llama", "fp8"), "--npu", ATOM], "ATOM")
+    rbln_quant.convert(CORPUS / "ct-w8a8", tmp_path / "littered")
+    (tmp_path / "littered" / "adapter.safetensors").touch()
+    refused(["compile", tmp_path / "littered", "--npu", ATOM], "adapter.safetensors")
     rbln_quant.convert(CORPUS / "ct-w4a16-channel", tmp_path / "packed", layout="vllm")
     refused(["compile", tmp_path / "packed", "--npu", REBEL], "vllm layout")
     manifest = tmp_path / "packed" / "rbln_quant.json"
@@ -209,7 +210,10 @@ def test_defaults_pass_the_vendors_own_checks(npu, context, asked):
     )
     assert found.max_seq_len % found.prefill_chunk_size == 0
     old, _ = resolve(Options(npu, **asked), architecture, INT8, SDKS["0.9"])
-    assert "tensor_parallel_size" in old.for_sdk(SDKS["0.9"], INT8) and (old.kvcache_partition_len or 4096) >= 4096
+    assert (
+        "tensor_parallel_size" in old.for_sdk(SDKS["0.9"], INT8, "llama")
+        and (old.kvcache_partition_len or 4096) >= 4096
+    )
 
 
 def test_memory_per_device():

@@ -73,7 +73,7 @@ def test_a_failed_gate_stops_before_compiling_every_time(recipe, cli):
         ('"text.txt"', '"absent.txt"', "absent.txt"),
         ('output = "ready"', "", "needs output"),
         ('"ready"', '"converted"', "same output"),
-        ('"ready"', '"model"', "source"),
+        ('"ready"', '"model"', "did not write it"),
         ('"compiled"', '"compiled"\nnum_devices = 3', "--num-devices 3"),
         ("npu", "version = 2\nnpu", "Upgrade"),
         ("[convert]", "[convert", "TOML"),

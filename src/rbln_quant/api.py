@@ -182,9 +182,9 @@ def _export_call(plan: Plan, folder: Path) -> str | None:
         options, _ = resolve(asked, plan.source.architecture, plan.scheme, plan.sdk)
     except RblnQuantError:  # there are no valid defaults; `compile` says why
         return None
-    return export_call(
-        str(folder), model_config(plan.source)["architectures"][0], options.for_sdk(plan.sdk, plan.scheme)
-    )
+    config = model_config(plan.source)
+    settings = options.for_sdk(plan.sdk, plan.scheme, config["model_type"])
+    return export_call(str(folder), config["architectures"][0], settings)
 
 
 @explained

@@ -20,7 +20,7 @@ from .model.loading import Runnable, load_tokenizer
 from .model.runner import Runner
 from .model.states import States, Store
 from .progress import track
-from .quant.matmul import gram, product
+from .quant.matmul import product
 
 _REFERENCE = "reference"
 _LOGIT_VALUES = 1 << 24  # scored at a time
@@ -51,7 +51,7 @@ def _rotation_back(source: Source, reference: Source) -> Tensor | None:
     a, b = (torch.cat([table.floats(rows) for rows in parts]) for table in (ours, theirs))
     if torch.equal(a, b):
         return None
-    left, _, right = torch.linalg.svd(gram(b, a).double())
+    left, _, right = torch.linalg.svd(product(b.T, a.T).double())
     return (left @ right).float()
 
 

@@ -55,6 +55,13 @@ class Sdk:
     def limits(self, npu: Npu) -> AttentionLimits:
         return _OLD_LIMITS if self.legacy else npu.limits
 
+    def family_options(self, model_type: object, chunk: int | None) -> dict[str, object]:
+        """Since 0.12, a class with a mask and position ids prefills bidirectionally unless it has an image phase."""
+        if self.legacy or str(model_type) not in MASKED_FAMILIES or chunk is None:
+            return {}
+        phases = ["prefill", "image_prefill", "decode"]  # as inside the multimodal model, which is fed embeddings
+        return {"phases": phases, "image_prefill_chunk_size": chunk, "use_inputs_embeds": True}
+
     def objection(self, scheme: QuantizationConfig) -> str | None:
         """Why this release cannot run the scheme, with a way out."""
         if scheme.weights not in self.weights:

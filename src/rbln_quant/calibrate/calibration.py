@@ -15,8 +15,9 @@ from ..model.states import States, Store
 from ..planning import Plan
 from ..quant.matmul import product
 from ..quant.solver import ridge_fit
-from .fitting import Fitter, weighted_moments
+from .fitting import Fitter
 from .methods import method_for
+from .moments import weighted_moments
 from .observers import watching_inputs, watching_kv
 from .team import Team
 from .text import Samples, batched

@@ -18,11 +18,12 @@ from ..model.runner import Runner, linear_module
 from ..model.states import States, Store
 from ..planning import Plan
 from ..quant.linear import frozen
-from ..quant.matmul import gram, product
+from ..quant.matmul import product
 from ..quant.rounding import CODE_DTYPE, scale_for, snap, snap_per_token
 from ..quant.solver import Solver, ridge_fit
 from ..quant.weight import QuantizedWeight
 from .methods import REFERENCE_TOKENS, Method
+from .moments import weighted_moments
 from .observers import input_observer, set_input_scale, watching_kv
 from .team import Team
 from .transforms import centred
@@ -177,14 +178,3 @@ def _solved(solver: Solver, method: Method, hessian: Tensor, target: Tensor, res
     error, norm = (float((product(w, hessian) * w).sum().clamp(min=0)) for w in (result - target, target))
     record = {"error": significant((error / norm) ** 0.5) if norm else 0.0}
     return record | ({"damping": solver.damping} if solver.damping > method.damping else {})
-
-
-def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], team: Team) -> tuple[Tensor, Tensor]:
-    """x'x and y'x over every rank's batches of (x, y, root of each token's weight)."""
-    hessian = cross = None
-    for x, y, weights in batches:
-        x = x * weights
-        both = gram(x, x), gram(y * weights, x)
-        hessian, cross = both if hessian is None or cross is None else (hessian.add_(both[0]), cross.add_(both[1]))
-    assert hessian is not None and cross is not None
-    return team.sum(hessian), team.sum(cross)

@@ -34,6 +34,14 @@ def _compilable(checkpoint: Checkpoint, manifest: dict[str, Any] | None) -> Sour
             f"{name} is a {producer.name} checkpoint that rbln-quant has not converted, and optimum-rbln loads many "
             "of those wrongly without an error. Run `rbln-quant convert` first."
         )
+    strays = [
+        file for file in checkpoint.folder.files if file.endswith(".safetensors") and file not in checkpoint.shards
+    ]
+    if manifest and strays:
+        raise RblnQuantError(
+            f"{checkpoint.folder.where(strays[0])} is not part of the model, but the SDK would load it over the "
+            "model's own tensors. Move it out of the folder."
+        )
     family = FAMILIES.get(str(checkpoint.config.get("model_type")))
     known = family and not family.experts and checkpoint.config.get("architectures") == [family.architecture]
     if family and family.fused:
@@ -106,7 +114,7 @@ def compile_checkpoint(
         "sdk": sdk.name,
         "sdk_version": interpreter.version,
         "quantization": scheme and scheme.to_dict(),
-        "options": options.for_sdk(sdk, scheme),
+        "options": options.for_sdk(sdk, scheme, checkpoint.config.get("model_type")),
         "flags": asked.flags(),
         "memory": use,
         "notes": notes,

@@ -45,9 +45,10 @@ class Options:
         """Those besides --npu, as they are typed."""
         return as_flags({name: value for name, value in self.given().items() if name != "npu"})
 
-    def for_sdk(self, sdk: Sdk, scheme: QuantizationConfig | None) -> dict[str, Any]:
+    def for_sdk(self, sdk: Sdk, scheme: QuantizationConfig | None, model_type: object) -> dict[str, Any]:
         """The `rbln_config` dict."""
         options = {sdk.device_option if name == "num_devices" else name: value for name, value in self.given().items()}
+        options |= sdk.family_options(model_type, self.prefill_chunk_size)
         return ({"quantization": scheme.to_dict()} if scheme else {}) | options | {"create_runtimes": False}
 
 

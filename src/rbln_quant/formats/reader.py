@@ -1,14 +1,13 @@
 """Read tensors, or some of their rows, with plain reads: a memory map would grow to the file's size."""
 
 import math
-import os
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import RblnQuantError
+from .disk import read_bytes
 from .header import ITEM_SIZES, TensorInfo
 
 DTYPES = {
@@ -25,14 +24,10 @@ _NOT_FINITE = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float8_e4m3f
 def read_tensor(folder: Path, tensor: TensorInfo, rows: range | None = None) -> Tensor:
     shape = tensor.shape if rows is None else (len(rows), *tensor.shape[1:])
     skip = 0 if rows is None else rows.start * math.prod(shape[1:]) * ITEM_SIZES[tensor.dtype]
-    buffer = np.empty(math.prod(shape) * ITEM_SIZES[tensor.dtype], np.uint8)
-    with (folder / tensor.file).open("rb", buffering=0) as file:
-        done = 0
-        while done < len(buffer):
-            count = os.preadv(file.fileno(), [buffer[done:].data], tensor.offset + skip + done)
-            if not count:
-                raise RblnQuantError(f"{folder / tensor.file} got shorter while {tensor.name} was read. Run again.")
-            done += count
+    size = math.prod(shape) * ITEM_SIZES[tensor.dtype]
+    buffer = read_bytes(folder / tensor.file, tensor.offset + skip, size)
+    if len(buffer) < size:
+        raise RblnQuantError(f"{folder / tensor.file} got shorter while {tensor.name} was read. Run again.")
     return torch.from_numpy(buffer).view(DTYPES[tensor.dtype]).view(shape)
 
 

@@ -46,7 +46,7 @@ def estimate(layout: Layout, tokens: int, ranks: int, threads: int, max_memory: 
     working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * _BATCH_TOKENS)
     streams, width = 1, hidden
     if plan.fits:  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved
-        working += 4 * (2 * weights + 3 * widest**2 + 8 * widest * hidden)
+        working += 4 * (2 * weights + 5 * widest**2 + 8 * widest * hidden)
         streams, width = 2, 3 * hidden + widest
     states = 4 * width * math.ceil(tokens / ranks)
     held = min(states, max(0, max_memory - working))

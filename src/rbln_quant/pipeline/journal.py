@@ -11,7 +11,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,9 +105,9 @@ class Journal:
     def shard(self, shard: int) -> Iterator[tuple[ShardWriter, dict[str, Any]]]:
         """A writer to fill, and a dict for the shard's record."""
         file, record = self._layout.file(shard), dict[str, Any]()
-        with closing(ShardWriter(self.scratch / file, self._layout.tensors(shard))) as writer:
-            yield writer, record
-            writer.check_complete()
+        writer = ShardWriter(self.scratch / file, self._layout.tensors(shard))
+        yield writer, record
+        writer.check_complete()
         note = self.scratch / f"{shard}.json"
         note.write_text(json.dumps(record))
         self._commit((self.scratch / file, self.output / file), (note, self._record_path(shard)))
@@ -129,10 +129,10 @@ class Journal:
         shapes = {
             f"{name}.{i}": ("F32", shape) for name, states in streams.items() for i, shape in enumerate(states.shapes)
         }
-        with closing(ShardWriter(path, shapes)) as writer:
-            for name, states in streams.items():
-                for i, batch in enumerate(states):
-                    writer.put(f"{name}.{i}", batch)
+        writer = ShardWriter(path, shapes)
+        for name, states in streams.items():
+            for i, batch in enumerate(states):
+                writer.put(f"{name}.{i}", batch)
         self._commit((path, self._state_path(layer, self._rank)))
 
     def load_states(self, layer: int, streams: Mapping[str, "States"]) -> None:

@@ -33,9 +33,9 @@ _MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a
 
 
 def _threads() -> int:
-    """One more than the cores, so that they stay busy while a thread waits for the disk."""
+    """More than the cores, so that those stay busy while some threads wait for the disk."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 1, _MOST_THREADS)
+    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 3, _MOST_THREADS)
 
 
 @contextmanager

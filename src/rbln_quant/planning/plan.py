@@ -7,13 +7,12 @@ from ..errors import RblnQuantError
 from ..families import Feed, V, layer_prefix
 from ..formats import scales
 from ..formats.describe import Source
-from ..formats.manifest import MANIFEST, read_manifest
 from ..recipe import Recipe
 from ..scheme import QuantizationConfig
-from ..target import DEFAULT_SDK, SDKS, Sdk, check_npu, npu_named
+from ..target import SDKS, Sdk, check_npu, npu_named
 from .activations import Chooser
 from .notes import plan_notes
-from .weights import CARRIED, FITTED, FLOAT, Grid, choose_grid, choose_treatments
+from .weights import CARRIED, FITTED, Grid, choose_grid, choose_treatments
 
 
 @dataclass(frozen=True)
@@ -92,23 +91,6 @@ def make_plan(source: Source, recipe: Recipe) -> Plan:
     if source.checkpoint.local:
         scales.check_stray_biases(source)
     notes += plan_notes(plan)  # reads, and so checks, every scale that is carried over
-    return plan
-
-
-def plan_as_stored(source: Source) -> Plan | None:
-    """For running a checkpoint: our own output as it is, a producer's as `convert` would write it, None for float."""
-    manifest = read_manifest(source.checkpoint.folder)
-    if not manifest:
-        return make_plan(source, Recipe("convert")) if source.quantized else None
-    recipe = manifest["recipe"]
-    plan = make_plan(
-        source, Recipe("convert", sdk=recipe.get("sdk", DEFAULT_SDK), layout=recipe.get("layout", "optimum"))
-    )
-    if plan.scheme.to_dict() != manifest["quantization"] or not set(plan.treatments.values()) <= {CARRIED, FLOAT}:
-        raise RblnQuantError(
-            f"{source.checkpoint.folder.where(MANIFEST)} says {manifest['quantization']}, but the tensors and config "
-            f"beside it make {plan.scheme}. The folder was edited: write it again with rbln-quant."
-        )
     return plan
 
 

@@ -74,12 +74,14 @@ class Solver:
     @classmethod
     def prepare(cls, hessian: Tensor, number: str, damping: float, name: str) -> "Solver":
         backwards = hessian.diagonal().argsort(stable=True)
-        hessian = hessian[backwards[:, None], backwards] / mean_energy(hessian)
+        hessian = hessian[backwards[:, None], backwards].div_(mean_energy(hessian))
         lower, boost = damped_cholesky(hessian, hessian.new_tensor(damping), name)
         hessian.diagonal().add_(damping * boost)
         identity = torch.eye(len(hessian), device=hessian.device)
-        upper = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
-        return cls(number, backwards.flip(0), hessian.flip(0, 1), upper.contiguous(), damping * boost)
+        inverse = torch.linalg.solve_triangular(lower, identity, upper=False, out=identity)
+        del lower  # each of these is gigabytes in a large model
+        hessian = hessian.flip(0, 1)
+        return cls(number, backwards.flip(0), hessian, inverse.flip(0, 1), damping * boost)
 
     def solve(self, weight: Tensor, trials: int, passes: int, scale: float | None = None) -> tuple[Tensor, Tensor]:
         """Codes [out, in] as floats, and scales [out, 1]: the best of `trials` per row, unless `scale` is given."""

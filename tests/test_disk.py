@@ -1,0 +1,52 @@
+"""Direct transfers, at any offset and from several threads, against ordinary file access."""
+
+import errno
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from support import CORPUS, contents
+
+import rbln_quant
+from rbln_quant.formats import decode, disk
+
+
+@pytest.fixture(params=["direct", "unsupported"])
+def small_thresholds(request, monkeypatch):
+    def refusing(path, flags, *args, plain=os.open, **kwargs):
+        if flags & disk._DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return plain(path, flags, *args, **kwargs)
+
+    monkeypatch.setattr(disk, "LARGE_PIECE", 2 * disk.BLOCK)
+    monkeypatch.setattr(disk, "LARGE_FILE", 0)
+    if request.param == "unsupported":
+        monkeypatch.setattr(os, "open", refusing)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pieces(seed, small_thresholds, out):
+    chance = random.Random(seed)
+    data = np.frombuffer(chance.randbytes(1_000_003), np.uint8)
+    pieces = list(pairwise(sorted([0, 8192, 40960, len(data), *chance.sample(range(len(data)), 60)])))
+    chance.shuffle(pieces)
+    out.touch()
+    os.truncate(out, len(data))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda piece: disk.write_bytes(out, piece[0], data[slice(*piece)]), pieces))
+    assert out.read_bytes() == data.tobytes()
+    assert all(np.array_equal(disk.read_bytes(out, start, stop - start), data[start:stop]) for start, stop in pieces)
+    assert len(disk.read_bytes(out, len(data) - 9000, 20000)) == 9000
+
+
+@pytest.mark.parametrize(
+    "name", ["ct-fp8-block-ragged", "ct-fp8-kv-phi3", "autoawq-gemm", "modelopt-int4-awq", "gptqmodel-gptq-actorder"]
+)
+def test_the_tile_size_changes_no_byte(name, small_thresholds, tmp_path, monkeypatch):
+    rbln_quant.convert(CORPUS / name, tmp_path / "whole")
+    monkeypatch.setattr(decode, "TILE_VALUES", 10_000)
+    rbln_quant.convert(CORPUS / name, tmp_path / "tiled")
+    assert contents(tmp_path / "whole") == contents(tmp_path / "tiled")
