@@ -52,9 +52,10 @@ def build(job, args, data, folder):
     return {"seconds": time.perf_counter() - start}
 
 
-def score(job, model, folder, text):
+def score(job, args, folder, text):
     scheme = ["--quantization", json.dumps(PEERS[job])] if job in PEERS else []
-    words = [sys.executable, HERE.parent / "tools" / "score.py", folder, model, text, *scheme]
+    words = [sys.executable, HERE.parent / "tools" / "score.py", folder, args.model, text, *scheme]
+    words += ["--windows", str(args.windows)]
     return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -62,6 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="to calibrate on; without --score, its second half is scored instead")
     parser.add_argument("--score", type=Path, nargs="+", help="texts to score")
+    parser.add_argument("--windows", type=int, default=16, help="of 512 tokens, scored in each text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer-python", help="a Python with llm-compressor; without it the peers are left out")
     parser.add_argument("--only", default=".*", help="a regular expression for the jobs to run")
@@ -77,7 +79,7 @@ def main():
         record = json.loads(saved.read_text()) if saved.exists() else build(job, args, data, work / job)
         for text in texts:
             saved.write_text(json.dumps(record))
-            row = record[text.name] = record.get(text.name) or score(job, args.model, work / job, text)
+            row = record[text.name] = record.get(text.name) or score(job, args, work / job, text)
             figures = (
                 f"{row['kl']:.4f} | {row['perplexity']:.2f} | {row['reference_perplexity']:.2f} | {row['top1']:.1%}"
             )

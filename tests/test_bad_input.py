@@ -26,6 +26,7 @@ SHARDED, INDEX = "ct-fp8-ignore-sharded-qwen2", "model.safetensors.index.json"
         ("model.safetensors", lambda data: b"<!doctype html><title>404</title>", "not a safetensors"),
         ("model.safetensors", lambda data: struct.pack("<Q", 1 << 40) + data[8:], "limit"),
         ("model.safetensors", lambda data: data.replace(b'"shape":[128]', b'"shape":[129]', 1), "shape"),
+        ("tokenizer.json", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("config.json", lambda data: data[:-5], "JSON"),
         ("config.json", lambda data: b"[]", "JSON object"),
         ("config.json", lambda data: b"[" * 100_000, "JSON"),

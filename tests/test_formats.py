@@ -277,6 +277,13 @@ def test_ordinary_oddities_of_a_folder(tmp_path, converts_like):
     converts_like(snapshot / "model.safetensors", "ct-fp8-kv")
 
 
+def test_text_can_be_read_beside_configs_with_a_bom(source, out):
+    for file in edited("fbgemm-fp8", source).glob("*.json"):
+        file.write_bytes(file.read_text("utf-8").replace("\n", "\r\n").encode("utf-8-sig"))
+    rbln_quant.calibrate_scales(source, out, samples=1)
+    assert rbln_quant.generate(out, "The", max_new_tokens=2)["prompt_tokens"] >= 3
+
+
 def test_templates_and_licences_are_copied_and_code_is_not(source, out):
     edited("ct-fp8-kv", source, config=lambda c: c.update(auto_map={"AutoConfig": "modeling.Config"}))
     files = {"chat_template.jinja": "<{{ messages[0].content }}>", "LICENSE": "terms\r\n", "modeling.py": "raise"}

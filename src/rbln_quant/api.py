@@ -306,7 +306,7 @@ def generate(
     from .model.loading import Runnable
 
     settings = (max_new_tokens, chat, temperature, seed, resolve_device(device), stream)
-    return generate_text(Runnable.as_stored(opened), prompt, *settings)
+    return {"checkpoint": str(checkpoint)} | generate_text(Runnable.as_stored(opened), prompt, *settings)
 
 
 @explained

@@ -45,9 +45,9 @@ def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
 
 
 def check_count(option: str, value: object, least: int = 1) -> None:
-    """Refuse a value that is neither None nor a whole number of at least `least`."""
-    if value is not None and (type(value) is not int or value < least):
-        raise UsageError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    """Refuse a value that is neither None nor a whole number from `least` up to what torch takes."""
+    if value is not None and (type(value) is not int or not least <= value < 2**62):
+        raise UsageError(f"{option} must be a whole number from {least} to 2**62, not {value!r}.")
 
 
 def explained(function: Callable[P, T]) -> Callable[P, T]:

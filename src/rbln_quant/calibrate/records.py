@@ -62,9 +62,7 @@ def _file_rows(path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
     match path.suffix.lower():
         case ".txt" | ".md":
             yield str(path), "\n".join(line for line in read_text(path).split("\n") if line.strip())
-        case ".jsonl" | ".ndjson":
-            yield from _json_lines(read_text(path), path)
-        case ".json":
+        case ".json" | ".jsonl" | ".ndjson":
             yield from _json_rows(read_text(path), path, column)
         case ".csv" | ".tsv":
             yield from _table_rows(read_text(path), path, column)
@@ -88,10 +86,17 @@ def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _json_rows(text: str, path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
-    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # JSON Lines under another name
+    """One document or one record to a line, whatever the file's name says."""
+    try:
+        rows = json.loads(text)
+    except (ValueError, RecursionError):
+        first = text.strip().partition("\n")[0].strip()
+        if first in ("[", "{"):  # an indented document, which is better described by its own error
+            _json(text, str(path))
         yield from _json_lines(text, path)
         return
-    rows = _json(text, str(path))
+    if isinstance(rows, list) and all(type(item) is int for item in rows):
+        rows = [rows]
     if isinstance(rows, dict) and len(rows) == 1:
         ((key, inner),) = rows.items()
         if isinstance(inner, list) and _plain(key) not in (*KINDS, _plain(column or "")):
@@ -110,13 +115,13 @@ def _table_rows(text: str, path: Path, column: str | None) -> Iterator[tuple[str
         (start, -len(cells), mark)
         for start, line in enumerate(lines[:20])
         for mark in ",;\t|"
-        if wanted & set(map(_plain, cells := next(csv.reader([line], delimiter=mark), [])))
+        if wanted & set(map(_plain, cells := next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])))
     ]
     if not headers:
         first = next((line for line in lines if line.strip()), "")
         raise _no_column(f"{path}", re.split(r"[,;\t]", first[:200]), column)
     start, _, mark = min(headers, key=lambda header: header[:2])
-    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=mark, strict=True)
+    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=mark, strict=True, skipinitialspace=True)
     try:
         names = next(reader)
         if len(usable := [name for name in names if _plain(name) in wanted]) > 1:
@@ -191,6 +196,12 @@ def _record(row: Any, column: str | None, where: str) -> Record | None:
 
     if value is None or value in ([], {}) or (isinstance(value, str) and not value.strip()):
         return None
+    if re.search(
+        r"[\ud800-\udfff]", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    ):
+        raise RblnQuantError(
+            f"{where} has half of a surrogate pair, as a text cut inside an emoji does. Fix or remove it."
+        )
     if isinstance(value, str):
         return Record("text", value.replace("\r\n", "\n"), where)
     if isinstance(value, list) and all(type(item) is int for item in value):

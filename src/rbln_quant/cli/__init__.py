@@ -141,7 +141,10 @@ def generate(as_json: bool, **arguments: Any) -> None:
       rbln-quant generate ready "What is an NPU?" --chat --max-new-tokens 100
     """
     stream = None if as_json else lambda text: say(text, end="")
-    show(api.generate(**arguments, stream=stream), lambda _: [], as_json)
+    result = api.generate(**arguments, stream=stream)
+    show(result, lambda _: [], as_json)
+    if not as_json:  # stdout holds the text alone
+        say("\n".join(summaries.generated(result)), err=True)
 
 
 @main.command()

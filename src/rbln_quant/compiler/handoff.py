@@ -165,8 +165,8 @@ def _export(
         if not (folder / COMPILED_MARKER).exists() or not any(folder.rglob(COMPILED_FILES)):
             raise SdkError("The SDK finished without writing a compiled model. Check that rebel-compiler is intact.")
         # The vendor derives generation_config.json from config.json, losing extra EOS ids and sampling defaults.
-        for file in [*checkpoint.companions, *(file for file in (CARD, EVALUATION) if origin.exists(file))]:
-            (folder / file).parent.mkdir(exist_ok=True)
+        checkpoint.copy_companions(folder)
+        for file in filter(origin.exists, (CARD, EVALUATION)):
             shutil.copyfile(origin.path / file, folder / file)
         source = {"name": origin.name, "revision": origin.revision, "format": "float"}
         plain = {"format_version": FORMAT_VERSION, "quantization": None, "source": source, "recipe": {}}

@@ -1,6 +1,7 @@
 """A checkpoint as its files present it: a config and a table of tensors."""
 
 import re
+import shutil
 import struct
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -11,7 +12,7 @@ from ..errors import RblnQuantError, some
 from ..target import COMPILED_MARKER
 from .header import FLOAT_DTYPES, TensorInfo, read_header
 from .manifest import MANIFEST
-from .repository import Folder, HubRepository, open_repository
+from .repository import LFS_POINTER, Folder, HubRepository, lfs_error, open_repository
 
 CONFIG, INDEX, SINGLE_FILE, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
 
@@ -55,6 +56,21 @@ class Checkpoint:
             if any(fnmatch(file.lower(), pattern) for pattern in _COMPANIONS) and not file.endswith(_NEVER_COPIED)
         ]
         return files + self.folder.below(_TEMPLATES, ".jinja")
+
+    def check_companions(self) -> None:
+        """They are copied last, so one that is a dead link or an LFS pointer has to be found first."""
+        for file in self.companions:
+            if not self.folder.exists(file):
+                raise RblnQuantError(
+                    f"{self.folder.where(file)} is a link to nothing. Download it again, or remove it."
+                )
+            if self.folder.read(file, 0, len(LFS_POINTER)) == LFS_POINTER:
+                raise lfs_error(self.folder.where(file))
+
+    def copy_companions(self, folder: Path) -> None:
+        for file in self.companions:
+            (folder / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self.folder.path / file, folder / file)
 
     def download(self, settings_files: tuple[str, ...] = ()) -> "Checkpoint":
         """The same checkpoint on the local disk, with only the files that are used."""

@@ -1,14 +1,18 @@
 """A checkpoint as the model that the NPU would run."""
 
+import codecs
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from ..errors import RblnQuantError
 from ..families import EMBEDDING, HEAD
-from ..formats.checkpoint import Checkpoint
+from ..formats.checkpoint import CONFIG, Checkpoint
 from ..formats.describe import Source, describe
+from ..formats.manifest import write_json
 from ..formats.producers import SETTINGS_FILES
 from ..planning import Plan, make_plan, plan_as_stored
 from ..quant.linear import FloatLinear, frozen
@@ -73,7 +77,15 @@ def load_tokenizer(checkpoint: Checkpoint, way_out: str = "") -> Any:
     folder, cause = checkpoint.folder, "it has no tokenizer files"
     if any(file.startswith(("tokenizer.", "vocab.", "spiece.")) for file in folder.files):
         try:
-            return transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+            with tempfile.TemporaryDirectory() as name:  # transformers cannot read JSON that has a BOM
+                copy = Path(name)
+                checkpoint.copy_companions(copy)
+                for file in copy.glob("*.json"):
+                    file.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+                write_json(
+                    copy / CONFIG, {key: checkpoint.config[key] for key in checkpoint.config.keys() - {"auto_map"}}
+                )
+                return transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
         except Exception as error:  # tokenizers raises bare Exceptions
             cause = f"its tokenizer does not load ({error})"
     raise RblnQuantError(

@@ -1,6 +1,5 @@
 """The files beside the shards: config, index, tokenizer, manifest and model card."""
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -40,9 +39,7 @@ def finish(folder: Path, layout: Layout, records: list[dict[str, Any]], data: di
     """Returns the manifest."""
     plan, checkpoint = layout.plan, layout.plan.source.checkpoint
     origin = checkpoint.folder
-    for file in checkpoint.companions:
-        (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(origin.path / file, folder / file)
+    checkpoint.copy_companions(folder)
     write_json(folder / CONFIG, output_config(layout))
     write_json(folder / INDEX, layout.index())
 

@@ -85,6 +85,13 @@ def _scale_notes(plan: "Plan") -> Iterator[str]:
         why = why if scheme.activations == "int8" else "multiplies biases by the input scale"
         names = ", ".join(name.split(".")[-1] for feed in plan.folded_feeds for name in feed.readers)
         yield f"The input scales of {names} are folded into what feeds them and stored as 1: SDK 0.12 {why}."
+    if any(linear.input_scale for _, linear in source.projections()):
+        if plan.measures_inputs or scheme.dynamic:
+            yield f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones."
+        elif scheme.static_activations and any("e5m2" in x.storage.number for _, x in source.projections()):
+            yield "Beside e5m2 weights, the input scales are taken to be for e4m3; `rbln-quant calibrate` makes sure."
+    if plan.measures_kv and any(layer.kv for layer in source.layers):
+        yield "The source's KV scales are replaced by measured ones."
     if not source.checkpoint.local:
         return
 

@@ -90,6 +90,7 @@ def make_plan(source: Source, recipe: Recipe) -> Plan:
     _check_data_use(plan)
     if source.checkpoint.local:
         scales.check_stray_biases(source)
+        source.checkpoint.check_companions()
     notes += plan_notes(plan)  # reads, and so checks, every scale that is carried over
     return plan
 

@@ -98,6 +98,12 @@ def evaluated(result: Result) -> Iterator[str]:
         yield from _next(*page, command("generate", folder, "Hello"))
 
 
+def generated(result: Result) -> Iterator[str]:
+    end = "the model's end token" if result["stopped_by"] == "eos" else "the length limit"
+    yield f"\n{len(result['tokens'])} tokens, up to {end}."
+    yield from _next(command("evaluate", argument(result["checkpoint"]), "--data", "TEXT.txt"))
+
+
 def compiled(result: Result) -> Iterator[str]:
     verb = "Dry run of" if result["dry_run"] else "Compiled"
     yield f"{verb} {result['checkpoint']} for {result['npu']}: {_scheme(result['quantization'])}"

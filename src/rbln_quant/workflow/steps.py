@@ -35,7 +35,9 @@ def _fingerprint(step: Step) -> str:
     inputs = [__version__, arguments, _model_state(step.model, arguments.get("revision"), step)]
     if "reference" in arguments:
         inputs.append(_model_state(arguments["reference"], arguments.get("reference_revision"), step))
-    inputs += [_state(Path(arguments[key]), (CARD,)) for key in ("data", "output") if key in arguments]
+    inputs += [
+        _state(Path(arguments[key]), also) for key, also in {"data": (CARD,), "output": ()}.items() if key in arguments
+    ]
     if arguments.get("save"):
         inputs.append((Path(step.model) / EVALUATION).exists())
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
