@@ -76,12 +76,17 @@ class Bench:
             theirs = self.timed(words, source if isinstance(source, Path) else None)
             print(f"| {label} | {ours} | llm-compressor: {theirs} | {theirs.seconds / ours.seconds:.2f}x as fast |")
 
-    def depth(self):
-        """Also compiles the kernels, before anything is compared."""
+    def prepare(self):
+        """Download the model and compile the kernels, which happens once after an install."""
         for kind in CONVERSIONS:
-            source = self.model(kind, 2)
-            shallow = [self.convert(kind, source) for _ in range(2)][-1]
-            deep = self.convert(kind, self.model(kind, 20))
+            self.convert(kind, self.model(kind, 1))
+        few = ["--samples", "1", "--seq-len", "16"]
+        for options in CALIBRATIONS.values():
+            self.timed([*OURS, "quantize", self.args.model, "-o", self.out, *options, *few])
+
+    def depth(self):
+        for kind in CONVERSIONS:
+            shallow, deep = (self.convert(kind, self.model(kind, layers)) for layers in (2, 20))
             print(
                 f"| {kind}, 20 layers | {deep} | 2 layers: {shallow} | {deep.memory / shallow.memory:.2f}x the memory |"
             )
@@ -103,7 +108,6 @@ class Bench:
 
     def calibration(self):
         model, text = self.args.model, self.args.text
-        self.timed([*OURS, "quantize", model, "-o", self.out, "--weights", "int8"])  # downloads it
         for mode, options in CALIBRATIONS.items():
             ours = self.timed([*OURS, "quantize", model, "-o", self.out, *options, "--data", text, "--samples", "32"])
             print(f"| {mode} calibration | {ours} | | |")
@@ -134,7 +138,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     print("| Job | Ours | Beside | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=args.work) as work:
-        for section in args.only:
+        for section in ("prepare", *args.only):
             getattr(Bench(args, Path(work)), section)()
 
 

@@ -1,5 +1,6 @@
 """Each command's result as a few lines for a terminal, ending in the command to run next."""
 
+import shlex
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -126,7 +127,7 @@ def compiled(result: Result) -> Iterator[str]:
 
 def reported(result: Result) -> Iterator[str]:
     yield f"Wrote {result['output']}: {result['verdict']}"
-    yield from _next("python -m webbrowser " + command(result["url"]).split(" ", 1)[1])
+    yield from _next(shlex.join(["python", "-m", "webbrowser", result["url"]]))
 
 
 def ran(result: Result) -> Iterator[str]:
