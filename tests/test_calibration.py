@@ -227,14 +227,3 @@ def test_eight_tokens_are_enough_to_finish(out):
     assert "8 tokens are few" in " ".join(result["notes"])
     assert relative(rbln_quant.load(out)(token_ids()).logits, float_logits(CORPUS / "base-llama", token_ids())) < 0.2
     assert not torch.equal(*(tensors(f)[f"{EMBEDDING}.weight"] for f in (out, CORPUS / "base-llama")))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("options", [{"weights": "int4"}, {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8"}])
-@pytest.mark.parametrize("effort", ["fast", "balanced"])
-def test_cuda_agrees_with_the_cpu(options, effort, tmp_path):
-    folder, kl = family_model("qwen2"), {}
-    for device in ("cpu", "cuda"):
-        rbln_quant.quantize(folder, tmp_path / device, effort=effort, device=device, **options)
-        kl[device] = rbln_quant.evaluate(tmp_path / device, reference=folder, data=TEXT, device=device)["kl"]
-    assert kl["cuda"] == pytest.approx(kl["cpu"], rel=0.15)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from functools import cache
 
 import pytest
 import transformers
@@ -31,12 +30,12 @@ LLAMA_8B |= {
 INT8 = rbln_quant.QuantizationConfig(weights="int8")
 
 
-@cache
 def quantized(family, scheme, sdk="0.12"):
     options = {"weights": "int8"} if (scheme, sdk) == ("int8", "0.9") else SCHEMES[scheme]
-    return rbln_quant.quantize(family_model(family), CORPUS / f"{family}-{scheme}-{sdk}", sdk=sdk, **options, **SMALL)[
-        "output"
-    ]
+    folder = CORPUS / f"{family}-{scheme}-{sdk}"
+    if not folder.exists():
+        rbln_quant.quantize(family_model(family), folder, sdk=sdk, **options, **SMALL)
+    return folder
 
 
 @pytest.fixture(scope="module")
