@@ -35,8 +35,8 @@ JOBS = {
 
 
 def measure(model, text, options, changes):
-    def changed(scheme, effort):
-        return replace(methods.method_for(scheme, effort), **changes)
+    def changed(plan):
+        return replace(methods.method_for(plan), **changes)
 
     with tempfile.TemporaryDirectory() as name, mock.patch.object(calibration, "method_for", changed):
         folder, cut = Path(name), len(text) * 7 // 10

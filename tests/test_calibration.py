@@ -102,9 +102,8 @@ def test_fitting_against_plain_rounding_on_unseen_tokens(options, bound, variant
         notes = rbln_quant.quantize(variant, tmp_path / effort, effort=effort, data=data, **options)["notes"]
         errors[effort] = relative(rbln_quant.load(tmp_path / effort)(ids).logits, float_logits(variant, ids))
     assert errors["balanced"] < bound * errors["fast"] < 0.7
-    if options["weights"] == "int4":
-        skipped = transformers.AutoConfig.from_pretrained(variant).model_type in ("gemma2", "gemma3_text")
-        assert any("not rotated" in note for note in notes) == skipped
+    skipped = transformers.AutoConfig.from_pretrained(variant).model_type in ("gemma2", "gemma3_text")
+    assert any("not rotated" in note for note in notes) == (skipped and options["weights"] != "fp8")
 
 
 @pytest.mark.parametrize("effort", ["balanced", "best"])

@@ -30,7 +30,7 @@ class Calibration:
     def __init__(self, plan: Plan, samples: Samples, team: Team, device: torch.device, scratch: Path, memory: int):
         self._plan, self._team, self._runner = plan, team, Runner(plan.source, device)
         self._batches = batched(samples.sequences[team.rank :: team.size])
-        self._method, store = method_for(plan.scheme, plan.effort), Store(scratch / "spilled", memory, device)
+        self._method, store = method_for(plan), Store(scratch / "spilled", memory, device)
         self.streams = {name: States(store) for name in ("quantized", "float")[: 1 + plan.fits]}
         self._fitter: Fitter | None = None
         self._rotation: Tensor | None = None  # of the residual stream
@@ -39,7 +39,7 @@ class Calibration:
         if plan.fits:
             streams = (self.streams["float"], self.streams["quantized"])
             self._fitter = Fitter(plan, self._method, self._runner, team, store, samples.tokens, *streams)
-        if plan.fits and self._method.rotate and not architecture.family.post_norms:
+        if self._method.rotate and not architecture.family.post_norms:
             self._rotation = team.leaders(random_rotation(architecture.hidden, plan.recipe.seed)).to(device)
 
     def embed(self) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..scheme import QuantizationConfig
+from ..planning import Plan
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,10 @@ class Method:
 REFERENCE_TOKENS = 28
 
 
-def method_for(scheme: QuantizationConfig, effort: str) -> Method:
-    method = Method()
+def method_for(plan: Plan) -> Method:
+    scheme, method = plan.scheme, Method(rotate=plan.rotates)
     if scheme.weights == "int4":
-        method = Method(rotate=True, balance=True, ridges=(0.3, 1.5), trials=4, fit_head=True)
-    if scheme.activations == "int8":
-        method = replace(method, rotate=True, smooth=0.5)
-    if scheme.activations == "fp8":
-        method = replace(method, smooth=0.5, align=True)
-    return replace(method, trials=12, passes=3) if effort == "best" else method
+        method = replace(method, balance=True, ridges=(0.3, 1.5), trials=4, fit_head=True)
+    if scheme.activations != "fp16":
+        method = replace(method, smooth=0.5, align=scheme.activations == "fp8")
+    return replace(method, trials=12, passes=3) if plan.effort == "best" else method

@@ -16,7 +16,7 @@ from ..errors import RblnQuantError, some
 KINDS = ("text", "messages", "input_ids")
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _HUB_RECORDS = 20_000  # read from the start of a Hub data set
-_EXTRA = "Install the extra for it: pip install 'rbln-quant[data]' (in a clone: pip install '.[data]')."
+_EXTRA = "Install the extra for it: pip install '.[data]' in a clone of rbln-quant, or pip install pyarrow datasets."
 
 
 @dataclass(frozen=True)

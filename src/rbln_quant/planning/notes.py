@@ -67,7 +67,7 @@ def _structure_notes(plan: "Plan") -> Iterator[str]:
         yield "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more."
     if plan.recipe.command == "quantize" and set(plan.treatments.values()) == {CARRIED}:
         yield f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
-    if plan.fits and architecture.family.post_norms and plan.grid.number == "int4":
+    if plan.rotates and architecture.family.post_norms:
         yield f"The residual stream is not rotated: {architecture.model_type} normalizes each branch's output."
 
 

@@ -36,6 +36,11 @@ class Plan:
         """Whether the weights are transformed and fitted to data."""
         return self.effort != "fast"
 
+    @property
+    def rotates(self) -> bool:
+        """Rotation helps the integer grids that are short of levels, and harms fp8."""
+        return self.fits and (self.scheme.weights == "int4" or self.scheme.activations == "int8")
+
     def _measures(self, asked: str | None) -> bool:
         command = self.recipe.command
         return command == "calibrate" or (command == "quantize" and (bool(asked) or self.fits))
