@@ -28,13 +28,15 @@ JOBS = {
     "fp8 without alignment": (FITTED_FP8, {"align": False}),
     "fp8 without smoothing": (FITTED_FP8, {"smooth": 0.0}),
     "fp8 without the refit": (FITTED_FP8, {"ridges": None}),
-    "static int8, balanced": (INT8 | {"effort": "balanced"}, {}),
+    **{f"static int8, {name}": (INT8 | {"effort": "balanced", "observer": name}, {}) for name in ("minmax", "mse")},
     **{f"fast fp8, {name}": (FP8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
     **{f"fast static int8, {name}": (INT8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
 }
 
 
-def measure(model, text, options, changes):
+def measure(args, options, changes):
+    model, text = args.model, args.text.read_text("utf-8")
+
     def changed(plan):
         return replace(methods.method_for(plan), **changes)
 
@@ -43,20 +45,23 @@ def measure(model, text, options, changes):
         (folder / "fit.txt").write_text(text[:cut], "utf-8")
         (folder / "score.txt").write_text(text[cut:], "utf-8")
         start = time.perf_counter()
-        rbln_quant.quantize(model, folder / "out", data=folder / "fit.txt", **options)
+        rbln_quant.quantize(model, folder / "out", data=folder / "fit.txt", samples=args.samples, **options)
         seconds = time.perf_counter() - start
-        return rbln_quant.evaluate(folder / "out", reference=model, data=folder / "score.txt", samples=12), seconds
+        scores = rbln_quant.evaluate(folder / "out", reference=model, data=folder / "score.txt", samples=args.windows)
+        return scores, seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--samples", type=int, default=16, help="of 512 tokens, to calibrate on")
+    parser.add_argument("--windows", type=int, default=8, help="of 512 tokens, to score")
     parser.add_argument("--only", default=".*", help="a regular expression for the jobs to run")
     args = parser.parse_args()
     print("| Job | KL | Added by | Seconds |\n|---|---|---|---|")
     for job in filter(re.compile(args.only).fullmatch, JOBS):
-        result, seconds = measure(args.model, args.text.read_text("utf-8"), *JOBS[job])
+        result, seconds = measure(args, *JOBS[job])
         parts = ", ".join(f"{part} {kl:.4f}" for part, kl in result["kl_by_source"].items())
         print(f"| {job} | {result['kl']:.4f} | {parts} | {seconds:.0f} |", flush=True)
 

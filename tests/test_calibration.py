@@ -197,6 +197,16 @@ def test_observers_against_direct_computation():
 
 
 @pytest.mark.parametrize("seed", range(5))
+def test_int4_without_data_spares_the_largest_weights(seed):
+    torch.manual_seed(seed)
+    weight = torch.distributions.StudentT(4).sample((32, 512))
+    weight[0], weight[1], weight[2] = 0, weight[1].abs(), -weight[2].abs()
+    result, step = round_rows_clipped(weight, "int4")[0], weight.abs().amax(1, keepdim=True) / 7 + 1e-30
+    assert ((result.dequantize() - weight).abs() <= 1.1 * result.scale).all()
+    assert relative(result.dequantize(), weight) < 0.95 * relative((weight / step).round() * step, weight)
+
+
+@pytest.mark.parametrize("seed", range(5))
 def test_the_solver_beats_rounding_and_descent_never_hurts(seed):
     torch.manual_seed(seed)
     x, weight = torch.randn(500, 80) @ torch.randn(80, 80), torch.randn(24, 80)

@@ -136,7 +136,7 @@ class Fitter:
             observer = input_observer(self.plan, layer, feed)
             for x in inputs():
                 observer.see(x * gain if method.smooth else x)
-            scale, seen = observer.settle(self.team)
+            scale, seen = observer.settle(self.team, method.spare if free and method.smooth else 1.0)
             set_input_scale(layer, feed, scale, seen)
             if free and method.align:
                 gain = gain * self._aligned(inputs(), gain / scale)

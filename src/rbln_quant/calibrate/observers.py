@@ -16,7 +16,7 @@ from ..scheme import CODE_RANGE
 from .team import Team
 
 # docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
-DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "minmax"}
+DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}
 HEADROOM = {"fp8": 1.5, "int8": 1.05}
 PERCENTILE = 0.99999
 
@@ -37,7 +37,7 @@ class Observer:
         sample = values.reshape(-1)[:: _MINMAX_STRIDE if self._method == "minmax" else 1]
         self._counts += torch.bincount(sample.abs().view(torch.int32) >> _SHIFT, minlength=_BINS)[:_BINS].cpu()
 
-    def settle(self, team: Team) -> tuple[float, dict[str, Any]]:
+    def settle(self, team: Team, spare: float = 1.0) -> tuple[float, dict[str, Any]]:
         """The scale, and what the manifest records of it: the peak seen, and the share of values that round to 0."""
         peak, counts = float(team.max(self._peak)), team.sum(self._counts)[1:].double()
         if not 0 < peak < torch.inf:
@@ -55,7 +55,7 @@ class Observer:
             limits = peak * torch.logspace(0, -8, 65, base=2)[:, None]
             errors = (snap_plain(sizes, limits / top, self._number) - sizes).double().square() @ counts
             limit = float(limits[errors.argmin()])
-        scale = float(torch.tensor(limit * HEADROOM[self._number] / top))
+        scale = float(torch.tensor(limit * HEADROOM[self._number] * spare / top))
         lost = counts[snap_plain(sizes, scale, self._number) == 0].sum() / counts.sum().clamp(min=1)
         return scale, {"peak": significant(peak), "limit": significant(scale * top), "zeroed": round(float(lost), 4)}
 

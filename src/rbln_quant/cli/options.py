@@ -68,7 +68,11 @@ calibration = together(
         help=f"Sequences to use.  [default: up to {DEFAULT_SAMPLES['balanced']}; {DEFAULT_SAMPLES['best']} for best]",
     ),
     click.option("--seq-len", type=COUNT, help=f"Tokens in each.  [default: {DEFAULT_SEQ_LEN}]"),
-    click.option("--observer", type=click.Choice(OBSERVERS), help="How a static scale is chosen.  [default: minmax]"),
+    click.option(
+        "--observer",
+        type=click.Choice(OBSERVERS),
+        help="How a static scale is chosen.  [default: minmax for fp8, mse for int8]",
+    ),
     click.option("--static", is_flag=True, help="Measure int8 input scales even where dynamic ones would run."),
     seed,
     device,

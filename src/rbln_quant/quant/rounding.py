@@ -54,11 +54,16 @@ def round_rows(
 
 
 def round_rows_clipped(weight: Tensor | QuantizedWeight, number: str) -> tuple[QuantizedWeight, Tensor]:
-    """As `round_rows`, with each row's scale searched for the least error: at 4 bits, clipping the tails pays."""
-    values = dense(weight)
-    best, sums = round_rows(values, number)
-    widest = best.scale
-    for shrink in (0.9, 0.8, 0.72, 0.64, 0.56, 0.48):
+    """As `round_rows`, with each row's scale searched for the least error.
+
+    At 4 bits it pays to clip a row's peak by about one step. Clipping further lowers the weight's error but raises the
+    model's, since the largest weights matter most.
+    """
+    values, (low, high) = dense(weight), CODE_RANGE[number]
+    widest = torch.maximum(values.amax(1, keepdim=True) / high, values.amin(1, keepdim=True) / low)
+    widest = widest.clamp(min=SMALLEST_SCALE)
+    best, sums = round_rows(values, number, widest)
+    for shrink in (0.96, 0.92, 0.88):
         trial, trial_sums = round_rows(values, number, widest * shrink)
         better = trial_sums[:, :1] < sums[:, :1]
         best = QuantizedWeight(trial.codes.where(better, best.codes), trial.scale.where(better, best.scale))
