@@ -27,6 +27,7 @@ JOBS = {
     "fp8": (FITTED_FP8, {}),
     "fp8 without alignment": (FITTED_FP8, {"align": False}),
     "fp8 without smoothing": (FITTED_FP8, {"smooth": 0.0}),
+    "fp8 without tempering": (FITTED_FP8, {"temper": False}),
     "fp8 without the refit": (FITTED_FP8, {"ridges": None}),
     **{f"static int8, {name}": (INT8 | {"effort": "balanced", "observer": name}, {}) for name in ("minmax", "mse")},
     **{f"fast fp8, {name}": (FP8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
