@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from rbln_quant.cli import main
-from rbln_quant.model import device as devices
+from rbln_quant.runtime import device as devices
 
 aten, NAME = torch.ops.aten, "pretend"
 

@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
-TEXT = ROOT / "src" / "rbln_quant" / "calibrate" / "builtin.txt"
+TEXT = ROOT / "src" / "rbln_quant" / "data" / "builtin.txt"
 ATOM, REBEL = "RBLN-CA22", "RBLN-CR03"
 LAYER = "model.layers.0."
 Q_PROJ = LAYER + "self_attn.q_proj"

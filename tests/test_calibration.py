@@ -25,14 +25,14 @@ from support import (
 import rbln_quant
 from rbln_quant.calibrate import transforms
 from rbln_quant.calibrate.observers import HEADROOM, Observer
-from rbln_quant.calibrate.team import Team
 from rbln_quant.families import EMBEDDING
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
-from rbln_quant.model.layer import read_float_layer
-from rbln_quant.model.runner import Runner
 from rbln_quant.quant.rounding import round_rows_clipped
 from rbln_quant.quant.solver import Solver
+from rbln_quant.runtime.block import read_float_layer
+from rbln_quant.runtime.ranks import Ranks
+from rbln_quant.runtime.runner import Runner
 
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -186,7 +186,7 @@ def test_observers_against_direct_computation():
         observer = Observer("x", "int8", method)
         for part in values.split(300_000):
             observer.see(part)
-        return observer.settle(Team())[0] / HEADROOM["int8"]
+        return observer.settle(Ranks())[0] / HEADROOM["int8"]
 
     def error(step):
         return float(((values / step).round().clamp(-128, 127) * step - values).square().sum())

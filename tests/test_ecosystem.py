@@ -31,7 +31,7 @@ from support import (
 import rbln_quant
 from rbln_quant.compiler.simulator import Simulator
 from rbln_quant.formats.checkpoint import open_checkpoint
-from rbln_quant.model.loading import Runnable
+from rbln_quant.runtime.loading import Runnable
 
 UP = LAYER + "mlp.up_proj"
 

@@ -41,10 +41,12 @@ def test_all_65536_values(dtype, number):
     for scale in (1, 2**-7, 0.0123, 300):  # powers of two give ties; small scales saturate
         assert_same_rounding(values.view(1, -1), number, torch.tensor([[float(scale)]]))
         assert same_bytes(
-            rounding.snap(values.float(), scale, "fp8"), rounding.snap_plain(values.float(), scale, "fp8")
+            rounding.fake_quantize(values.float(), scale, "fp8"),
+            rounding.fake_quantize_plain(values.float(), scale, "fp8"),
         )
         assert torch.equal(
-            rounding.snap(values.float(), scale, number), rounding.snap_plain(values.float(), scale, number)
+            rounding.fake_quantize(values.float(), scale, number),
+            rounding.fake_quantize_plain(values.float(), scale, number),
         )
 
 
@@ -111,7 +113,8 @@ def test_kernels_are_cached_where_they_can_be_and_work_where_not(writable, tmp_p
     if not writable:
         (package / "quant" / "__pycache__").touch()
     code = (
-        "import torch; from rbln_quant.quant.rounding import snap; print(snap(torch.tensor([17.0]), 1, 'fp8').item())"
+        "import torch; from rbln_quant.quant.rounding import fake_quantize; "
+        "print(fake_quantize(torch.tensor([17.0]), 1, 'fp8').item())"
     )
     places = {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
     assert subprocess.check_output([sys.executable, "-c", code], env=os.environ | places, text=True) == "16.0\n"

@@ -15,8 +15,8 @@ from support import CORPUS, SMALL, TEXT, contents, edited, family_model, process
 
 import rbln_quant
 from rbln_quant.formats.staging import Staging
-from rbln_quant.model.states import Store
 from rbln_quant.pipeline import run
+from rbln_quant.runtime.states import Store
 
 MODEL = CORPUS / "ct-fp8-kv"
 JOBS = {

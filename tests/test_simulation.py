@@ -11,7 +11,7 @@ from support import CORPUS, FAMILIES, SMALL, TEXT, edited, family_model, float_l
 import rbln_quant
 from rbln_quant.compiler.simulator import Simulator
 from rbln_quant.formats.checkpoint import open_checkpoint
-from rbln_quant.model.loading import Runnable
+from rbln_quant.runtime.loading import Runnable
 
 SCHEMES = {
     "int4": {"weights": "int4"},

@@ -204,7 +204,7 @@ def load(
     check_count("layers", layers)
     checkpoint = open_checkpoint(source, revision, cache_dir, local_files_only)
 
-    from .model.loading import Runnable
+    from .runtime.loading import Runnable
 
     if quantization is None:
         return Runnable.as_stored(checkpoint).load(layers)
@@ -255,9 +255,9 @@ def evaluate(
         original = describe(open_checkpoint(reference, reference_revision, cache_dir, local_files_only))
 
     from .evaluation import evaluate_model
-    from .model.device import resolve_device
-    from .model.loading import Runnable
     from .reporting.card import write_card
+    from .runtime.device import resolve_device
+    from .runtime.loading import Runnable
 
     model = Runnable.as_stored(opened)
     original = original and describe(original.checkpoint.download(SETTINGS_FILES))
@@ -302,8 +302,8 @@ def generate(
     opened = open_checkpoint(checkpoint, revision, cache_dir, local_files_only)
 
     from .compiler.generation import generate_text
-    from .model.device import resolve_device
-    from .model.loading import Runnable
+    from .runtime.device import resolve_device
+    from .runtime.loading import Runnable
 
     settings = (max_new_tokens, chat, temperature, seed, resolve_device(device), stream)
     return {"checkpoint": str(checkpoint)} | generate_text(Runnable.as_stored(opened), prompt, *settings)

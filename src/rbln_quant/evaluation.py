@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .calibrate.records import SUFFIXES, Record, read_records, read_text
-from .calibrate.text import batched, spread, token_ids
+from .data.records import SUFFIXES, Record, read_records, read_text
+from .data.windows import batched, spread, token_ids
 from .errors import RblnQuantError
 from .families import EMBEDDING
 from .formats.decode import tiles
 from .formats.describe import Source
-from .model.attention import IMPLEMENTATION
-from .model.layer import read_table, significant
-from .model.loading import Runnable, load_tokenizer
-from .model.runner import Runner
-from .model.states import States, Store
 from .progress import track
 from .quant.matmul import product
+from .runtime.attention import IMPLEMENTATION
+from .runtime.block import read_table, significant
+from .runtime.loading import Runnable, load_tokenizer
+from .runtime.runner import Runner
+from .runtime.states import States, Store
 
 _REFERENCE = "reference"
 _LOGIT_VALUES = 1 << 24  # scored at a time

@@ -8,28 +8,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.windows import Samples, batched
 from ..families import EMBEDDING, HEAD
-from ..model.layer import Layer
-from ..model.runner import Runner, final_norm
-from ..model.states import States, Store
 from ..planning import Plan
 from ..quant.matmul import product
 from ..quant.solver import ridge_fit
+from ..runtime.block import Layer
+from ..runtime.ranks import Ranks
+from ..runtime.runner import Runner, final_norm
+from ..runtime.states import States, Store
 from .fitting import Fitter
 from .methods import method_for
 from .moments import weighted_moments
 from .observers import watching_inputs, watching_kv
-from .team import Team
-from .text import Samples, batched
 from .transforms import balance_columns, head_rotation, random_rotation, rotate_residual, rotate_values
 
 _HEAD_RIDGE = 0.01
 
 
 class Calibration:
-    def __init__(self, plan: Plan, samples: Samples, team: Team, device: torch.device, scratch: Path, memory: int):
-        self._plan, self._team, self._runner = plan, team, Runner(plan.source, device)
-        self._batches = batched(samples.sequences[team.rank :: team.size])
+    def __init__(self, plan: Plan, samples: Samples, ranks: Ranks, device: torch.device, scratch: Path, memory: int):
+        self._plan, self._ranks, self._runner = plan, ranks, Runner(plan.source, device)
+        self._batches = batched(samples.sequences[ranks.rank :: ranks.size])
         self._method, store = method_for(plan), Store(scratch / "spilled", memory, device)
         self.streams = {name: States(store) for name in ("quantized", "float")[: 1 + plan.fits]}
         self._fitter: Fitter | None = None
@@ -38,9 +38,9 @@ class Calibration:
         architecture = plan.source.architecture
         if plan.fits:
             streams = (self.streams["float"], self.streams["quantized"])
-            self._fitter = Fitter(plan, self._method, self._runner, team, store, samples.tokens, *streams)
+            self._fitter = Fitter(plan, self._method, self._runner, ranks, store, samples.tokens, *streams)
         if self._method.rotate and not architecture.family.post_norms:
-            self._rotation = team.leaders(random_rotation(architecture.hidden, plan.recipe.seed)).to(device)
+            self._rotation = ranks.broadcast(random_rotation(architecture.hidden, plan.recipe.seed)).to(device)
 
     def embed(self) -> None:
         for hidden in map(self._runner.embedder(self._batches), self._batches):
@@ -57,8 +57,8 @@ class Calibration:
         # Scales alone: one pass with the final weights, and without the rounding that is being measured.
         module, states = self._runner.build(layer), self.streams["quantized"]
         with ExitStack() as stack:
-            stack.enter_context(watching_kv(self._plan, layer, module, self._team))
-            stack.enter_context(watching_inputs(self._plan, layer, module, self._team))
+            stack.enter_context(watching_kv(self._plan, layer, module, self._ranks))
+            stack.enter_context(watching_inputs(self._plan, layer, module, self._ranks))
             for i, hidden in enumerate(states):
                 states[i] = self._runner.run(module, layer.index, hidden)
 
@@ -70,7 +70,7 @@ class Calibration:
             rotate_residual(layer, self._rotation)
         if self._method.rotate:
             seed = self._plan.recipe.seed + 1 + layer.index
-            rotate_values(layer, self._team.leaders(head_rotation(architecture.head_dim, seed)).to(device))
+            rotate_values(layer, self._ranks.broadcast(head_rotation(architecture.head_dim, seed)).to(device))
         for feed in architecture.feeds if self._method.balance else ():
             balance_columns(layer, feed)
 
@@ -85,7 +85,7 @@ class Calibration:
         if corrects:
             pairs = (map(_normalized, pair) for pair in zip(*self.streams.values(), strict=True))
             batches = ((ours, theirs - ours, torch.ones_like(ours[..., :1])) for ours, theirs in pairs)
-            correction = ridge_fit(*weighted_moments(batches, self._team), _HEAD_RIDGE, HEAD).cpu()
+            correction = ridge_fit(*weighted_moments(batches, self._ranks), _HEAD_RIDGE, HEAD).cpu()
             self._head_map = self._head_map + correction.T @ self._head_map
 
     def row_map(self, table: str) -> Callable[[Tensor], Tensor] | None:

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from ..families import ATTENTION, Branch, Feed, layer_prefix
-from ..model.layer import Layer, significant
-from ..model.runner import Runner, linear_module
-from ..model.states import States, Store
 from ..planning import Plan
 from ..quant.linear import frozen
 from ..quant.matmul import product
-from ..quant.rounding import CODE_DTYPE, scale_for, snap, snap_per_token
+from ..quant.rounding import TORCH_DTYPE, fake_quantize, fake_quantize_per_token, scale_for
 from ..quant.solver import Solver, ridge_fit
 from ..quant.weight import QuantizedWeight
+from ..runtime.block import Layer, significant
+from ..runtime.ranks import Ranks
+from ..runtime.runner import Runner, linear_module
+from ..runtime.states import States, Store
 from .methods import REFERENCE_TOKENS, Method
 from .moments import weighted_moments
 from .observers import input_observer, set_input_scale, watching_kv
-from .team import Team
 from .transforms import centred
 
 _MASSIVE = 4  # a token counts for less once its energy is this many times its sequence's median
@@ -48,7 +48,7 @@ class Fitter:
     plan: Plan
     method: Method
     runner: Runner
-    team: Team
+    ranks: Ranks
     store: Store
     tokens: int  # over all ranks
     floats: States
@@ -61,11 +61,11 @@ class Fitter:
             self._fit_entry(layer, module, branch.entry)
             targets, weights = self._advance_floats(layer, module, branch)
             self._install(layer, module, branch.entry)
-            with watching_kv(self.plan, layer, module, self.team, branch.module == ATTENTION):
+            with watching_kv(self.plan, layer, module, self.ranks, branch.module == ATTENTION):
                 inputs = States(self.store, (self._inner(layer, module, branch, h) for h in self.quantized))
             gain, rounded = self._settle_input(layer, branch.exit, inputs.__iter__)
             batches = zip(map(rounded, inputs), targets, weights, strict=True)
-            self._solve(layer, branch.exit, *weighted_moments(batches, self.team), outputs=True)
+            self._solve(layer, branch.exit, *weighted_moments(batches, self.ranks), outputs=True)
             writer = linear_module(layer, branch.writer, self.plan.scheme.dynamic).to(self.runner.device)
             for i, (hidden, inner) in enumerate(zip(self.quantized, inputs, strict=True)):
                 self.quantized[i] = hidden + self._after(
@@ -98,7 +98,7 @@ class Fitter:
             (x := rounded(norm(ours)), norm(theirs) * (1 if gain is None else gain) - x, self._token_weights(ours))
             for ours, theirs in zip(self.quantized, self.floats, strict=True)
         )
-        self._solve(layer, feed, *weighted_moments(batches, self.team), outputs=False)
+        self._solve(layer, feed, *weighted_moments(batches, self.ranks), outputs=False)
 
     def _advance_floats(self, layer: Layer, module: nn.Module, branch: Branch) -> tuple[States, list[Tensor]]:
         """Take the float stream through the branch. Returns what the last linear should output, less its bias."""
@@ -129,29 +129,31 @@ class Fitter:
         free = feed.from_norm or not (self.plan.grid.per_tensor or feed.source.startswith(ATTENTION))
         gain = torch.ones(layer.projections[feed.readers[0]].shape[1], device=self.runner.device)
         if free and method.smooth:
-            peaks = self.team.max(torch.stack([x.abs().amax((0, 1)) for x in inputs()]).amax(0))
+            peaks = self.ranks.max(torch.stack([x.abs().amax((0, 1)) for x in inputs()]).amax(0))
             gain = centred(peaks**-method.smooth)
         scale = None
         if scheme.static_activations:
             observer = input_observer(self.plan, layer, feed)
             for x in inputs():
                 observer.see(x * gain if method.smooth else x)
-            scale, seen = observer.settle(self.team, method.spare if free and method.smooth else 1.0)
+            scale, seen = observer.settle(self.ranks, method.spare if free and method.smooth else 1.0)
             set_input_scale(layer, feed, scale, seen)
             if free and method.align:
                 gain = gain * self._aligned(inputs(), gain / scale)
         layer.rescale(feed, gain)
         if scale is None:
-            return gain, lambda x: snap_per_token(x * gain)
-        return gain, lambda x: snap(x * gain, scale, scheme.activations)
+            return gain, lambda x: fake_quantize_per_token(x * gain)
+        return gain, lambda x: fake_quantize(x * gain, scale, scheme.activations)
 
     def _aligned(self, inputs: Iterable[Tensor], to_codes: Tensor) -> Tensor:
         """fp8 is twice as fine just below a power of two as just above, which matters for near-constant channels."""
         gains, errors = torch.logspace(0, 1 / _ALIGN_STEPS - 1, _ALIGN_STEPS, base=2).to(to_codes.device), []
         for x in inputs:
             sample = x.flatten(0, 1)[1::_ALIGN_STRIDE] * to_codes
-            errors.append(torch.stack([snap(sample, 1 / gain, "fp8").sub_(sample).square_().sum(0) for gain in gains]))
-        return gains[self.team.sum(torch.stack(errors).sum(0)).argmin(0)]
+            errors.append(
+                torch.stack([fake_quantize(sample, 1 / gain, "fp8").sub_(sample).square_().sum(0) for gain in gains])
+            )
+        return gains[self.ranks.sum(torch.stack(errors).sum(0)).argmin(0)]
 
     def _solve(self, layer: Layer, feed: Feed, hessian: Tensor, cross: Tensor, outputs: bool) -> None:
         """`cross` pairs the inputs with wanted outputs if `outputs`, and otherwise with the inputs' own error."""
@@ -164,12 +166,12 @@ class Fitter:
             scarcity = REFERENCE_TOKENS * layer.architecture.hidden / self.tokens
             target = weight + ridge_fit(hessian, missing, method.ridges[outputs] * scarcity**0.5, name)
 
-        solver = Solver.prepare(hessian, grid.number, method.damping, name)
+        solver = Solver.prepare(hessian, grid.dtype, method.damping, name)
         for reader, rows in zip(readers, target.split(heights), strict=True):
-            fixed = float(self.team.max(scale_for(rows.abs().max(), grid.number))) if grid.per_tensor else None
-            parts = solver.solve(rows[self.team.share(len(rows))], method.trials, method.passes, fixed)
-            codes, scale = (self.team.join(part, len(rows)) for part in parts)
-            reader.hold(QuantizedWeight(codes.to("cpu", CODE_DTYPE[grid.number]).contiguous(), scale.cpu()))
+            fixed = float(self.ranks.max(scale_for(rows.abs().max(), grid.dtype))) if grid.per_tensor else None
+            parts = solver.solve(rows[self.ranks.share(len(rows))], method.trials, method.passes, fixed)
+            codes, scale = (self.ranks.join(part, len(rows)) for part in parts)
+            reader.hold(QuantizedWeight(codes.to("cpu", TORCH_DTYPE[grid.dtype]).contiguous(), scale.cpu()))
             reader.record |= _solved(solver, method, hessian, rows, codes * scale)
 
 

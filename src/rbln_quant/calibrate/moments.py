@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ..quant.matmul import product
-from .team import Team
+from ..runtime.ranks import Ranks
 
 _STRIPS, _THINNEST_STRIP = 8, 192
 
 
-def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], team: Team) -> tuple[Tensor, Tensor]:
+def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], ranks: Ranks) -> tuple[Tensor, Tensor]:
     """x'x and y'x over every rank's batches of (x, y, root of each token's weight), each [B, T, channels]."""
     hessian = cross = None
     for x, y, weights in batches:
@@ -22,4 +22,4 @@ def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], team: Tea
             hessian[start : start + step, start:] += product(x[start : start + step], x[start:])
         cross += product(y, x)
     assert hessian is not None and cross is not None
-    return team.sum(hessian.triu_().add_(hessian.triu(1).T)), team.sum(cross)
+    return ranks.sum(hessian.triu_().add_(hessian.triu(1).T)), ranks.sum(cross)

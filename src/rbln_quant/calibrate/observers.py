@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ..errors import RblnQuantError
 from ..families import ATTENTION, Feed, layer_prefix
-from ..model.layer import Layer, significant
 from ..planning import Plan
-from ..quant.rounding import snap_plain
+from ..quant.rounding import fake_quantize_plain
+from ..runtime.block import Layer, significant
+from ..runtime.ranks import Ranks
 from ..scheme import CODE_RANGE
-from .team import Team
 
 # docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
 DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}
@@ -27,8 +27,8 @@ _MINMAX_STRIDE = 61  # min-max needs the counts only for the manifest, so a samp
 
 
 class Observer:
-    def __init__(self, name: str, number: str, method: str | None) -> None:
-        self._name, self._number, self._method = name, number, method or DEFAULT_OBSERVER[number]
+    def __init__(self, name: str, dtype: str, method: str | None) -> None:
+        self._name, self._dtype, self._method = name, dtype, method or DEFAULT_OBSERVER[dtype]
         self._peak, self._counts = torch.zeros(1), torch.zeros(_BINS, dtype=torch.int64)
 
     def see(self, values: Tensor) -> None:
@@ -37,9 +37,9 @@ class Observer:
         sample = values.reshape(-1)[:: _MINMAX_STRIDE if self._method == "minmax" else 1]
         self._counts += torch.bincount(sample.abs().view(torch.int32) >> _SHIFT, minlength=_BINS)[:_BINS].cpu()
 
-    def settle(self, team: Team, spare: float = 1.0) -> tuple[float, dict[str, Any]]:
+    def settle(self, ranks: Ranks, spare: float = 1.0) -> tuple[float, dict[str, Any]]:
         """The scale, and what the manifest records of it: the peak seen, and the share of values that round to 0."""
-        peak, counts = float(team.max(self._peak)), team.sum(self._counts)[1:].double()
+        peak, counts = float(ranks.max(self._peak)), ranks.sum(self._counts)[1:].double()
         if not 0 < peak < torch.inf:
             found = "non-finite" if peak else "all zero or never observed"
             raise RblnQuantError(
@@ -48,20 +48,20 @@ class Observer:
             )
         sizes = ((torch.arange(1, _BINS, dtype=torch.int32) << _SHIFT) + (1 << _SHIFT - 1)).view(torch.float32)
         sizes, counts = sizes[counts > 0].clamp(max=peak), counts[counts > 0]
-        top, limit = CODE_RANGE[self._number][1], peak
+        top, limit = CODE_RANGE[self._dtype][1], peak
         if self._method == "percentile":
             limit = float(sizes[torch.searchsorted(counts.cumsum(0), PERCENTILE * counts.sum())])
         elif self._method == "mse":
             limits = peak * torch.logspace(0, -8, 65, base=2)[:, None]
-            errors = (snap_plain(sizes, limits / top, self._number) - sizes).double().square() @ counts
+            errors = (fake_quantize_plain(sizes, limits / top, self._dtype) - sizes).double().square() @ counts
             limit = float(limits[errors.argmin()])
-        scale = float(torch.tensor(limit * HEADROOM[self._number] * spare / top))
-        lost = counts[snap_plain(sizes, scale, self._number) == 0].sum() / counts.sum().clamp(min=1)
+        scale = float(torch.tensor(limit * HEADROOM[self._dtype] * spare / top))
+        lost = counts[fake_quantize_plain(sizes, scale, self._dtype) == 0].sum() / counts.sum().clamp(min=1)
         return scale, {"peak": significant(peak), "limit": significant(scale * top), "zeroed": round(float(lost), 4)}
 
 
 @contextmanager
-def watching_inputs(plan: Plan, layer: Layer, module: nn.Module, team: Team) -> Iterator[None]:
+def watching_inputs(plan: Plan, layer: Layer, module: nn.Module, ranks: Ranks) -> Iterator[None]:
     """Set the layer's input scales from what passes through `module` meanwhile, if the plan measures them."""
     watched = []
     for feed in layer.architecture.feeds * plan.measures_inputs:
@@ -71,7 +71,7 @@ def watching_inputs(plan: Plan, layer: Layer, module: nn.Module, team: Team) -> 
     yield
     for feed, observer, hook in watched:
         hook.remove()
-        set_input_scale(layer, feed, *observer.settle(team))
+        set_input_scale(layer, feed, *observer.settle(ranks))
 
 
 def input_observer(plan: Plan, layer: Layer, feed: Feed) -> Observer:
@@ -85,7 +85,7 @@ def set_input_scale(layer: Layer, feed: Feed, scale: float, seen: dict[str, Any]
 
 
 @contextmanager
-def watching_kv(plan: Plan, layer: Layer, module: nn.Module, team: Team, attends: bool = True) -> Iterator[None]:
+def watching_kv(plan: Plan, layer: Layer, module: nn.Module, ranks: Ranks, attends: bool = True) -> Iterator[None]:
     """Likewise for the K and V scales. Keys are seen as the cache gets them: after their norm and RoPE."""
     if not (plan.measures_kv and attends):
         yield
@@ -101,5 +101,5 @@ def watching_kv(plan: Plan, layer: Layer, module: nn.Module, team: Team, attends
     attention.watch_kv = watch
     yield
     del attention.watch_kv
-    scales, records = zip(*(observer.settle(team) for observer in observers), strict=True)
+    scales, records = zip(*(observer.settle(ranks) for observer in observers), strict=True)
     layer.kv_scales, layer.kv_record = list(scales), dict(zip("kv", records, strict=True))

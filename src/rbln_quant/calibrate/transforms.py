@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..families import Architecture, Feed, O, V
-from ..model.layer import Layer
 from ..quant.matmul import product
+from ..runtime.block import Layer
 
 _GAIN_LIMIT = 1e3
 

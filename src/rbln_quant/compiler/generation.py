@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import RblnQuantError
-from ..model.loading import Runnable, load_tokenizer
+from ..runtime.loading import Runnable, load_tokenizer
 from ..target import CHUNK_MULTIPLE
 from .simulator import Simulator
 

@@ -1,4 +1,4 @@
-"""`compile`: check, then rehearse or have the SDK export."""
+"""`compile`: check, then dry_run or have the SDK export."""
 
 import shutil
 from pathlib import Path
@@ -136,11 +136,11 @@ def _dry_run(
     request: dict[str, Any],
     result: dict[str, Any],
 ) -> dict[str, Any]:
-    from ..model.loading import Runnable
-    from .rehearsal import rehearse
+    from ..runtime.loading import Runnable
+    from .dry_run import dry_run
 
     runnable = Runnable.as_stored(checkpoint) if known else None
-    checked, error = rehearse(runnable, options, interpreter, request)
+    checked, error = dry_run(runnable, options, interpreter, request)
     skipped = ["the vendor's loader and graph: optimum-rbln is not installed (see --sdk-python)"] * (
         not interpreter.version
     )

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..errors import RblnQuantError
-from ..model.loading import Runnable
 from ..quant.linear import QuantizedLinear
+from ..runtime.loading import Runnable
 from .sdk.operators import paged_name, register
 from .sdk.stand_in import lazy_zeros
 

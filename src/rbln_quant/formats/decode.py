@@ -37,13 +37,13 @@ class Decoder:
         if storage.recorded_shape and read_tensor(folder, storage.recorded_shape).tolist() != list(storage.shape):
             raise contradiction(storage.recorded_shape, f"the values {list(storage.shape)}")
 
-    def _on_grid(self, values: Tensor, field: Field) -> Tensor:
-        return (values.T if field.transposed else values).reshape(self.storage.grid).contiguous()
+    def _per_block(self, values: Tensor, field: Field) -> Tensor:
+        return (values.T if field.transposed else values).reshape(self.storage.scale_shape).contiguous()
 
     def _read_scale(self, field: Field) -> Tensor:
         storage, stored = self.storage, read_tensor(self._folder, field.tensor)
         scale = widen(stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored)
-        scale = finite(self._on_grid(scale, field), field.tensor)
+        scale = finite(self._per_block(scale, field), field.tensor)
         if storage.outer_scale:
             outer = read_floats(self._folder, storage.outer_scale).reshape(())
             if outer <= 0:
@@ -51,7 +51,7 @@ class Decoder:
             scale = finite(scale / outer if storage.outer_divides else scale * outer, storage.outer_scale)
         if not scale.any() and self._codes(0, storage.shape[0]).view(torch.uint8).any():
             raise RblnQuantError(f"{field.tensor} is all zero, which would erase the weight. Export it again.")
-        return scale / 2 if storage.number == "e2m1" else scale
+        return scale / 2 if storage.dtype == "e2m1" else scale
 
     def _read_zero(self, field: Field) -> Tensor | None:
         storage, stored = self.storage, read_tensor(self._folder, field.tensor)
@@ -61,7 +61,7 @@ class Decoder:
         if field.packed_along:
             zero = self._unpacked(stored, field)[: storage.shape[0]].float().contiguous()
         else:
-            zero = finite(self._on_grid(widen(stored), field), field.tensor)
+            zero = finite(self._per_block(widen(stored), field), field.tensor)
         if not zero.any():
             return None
         if storage.symmetric:
@@ -73,12 +73,12 @@ class Decoder:
         if storage.group_index is None:
             return None
         index = read_tensor(self._folder, storage.group_index).long()
-        if torch.equal(index, torch.arange(storage.shape[1]) // storage.block[1]):
+        if torch.equal(index, torch.arange(storage.shape[1]) // storage.block_size[1]):
             return None
         if not storage.reordered:
-            raise contradiction(storage.group_index, f"columns in order, in groups of {storage.block[1]}")
-        if index.min() < 0 or index.max() >= storage.grid[1]:
-            raise contradiction(storage.group_index, f"groups from 0 to {storage.grid[1] - 1}")
+            raise contradiction(storage.group_index, f"columns in order, in groups of {storage.block_size[1]}")
+        if index.min() < 0 or index.max() >= storage.scale_shape[1]:
+            raise contradiction(storage.group_index, f"groups from 0 to {storage.scale_shape[1] - 1}")
         return index
 
     def _unpacked(self, words: Tensor, field: Field) -> Tensor:
@@ -101,16 +101,16 @@ class Decoder:
             codes = self._words[:, stored.start : stored.stop]
         if field.packed_along:
             codes = self._unpacked(codes, field)[start % sharing :][: stop - start, : storage.shape[1]].contiguous()
-        elif storage.number == "int4":
+        elif storage.dtype == "int4":
             low, high = CODE_RANGE["int4"]
             if codes.numpy().min() < low or codes.numpy().max() > high:
                 raise contradiction(field.tensor, f"int4 codes, from {low} to {high}")
-        return doubled_e2m1(codes) if storage.number == "e2m1" else codes
+        return doubled_e2m1(codes) if storage.dtype == "e2m1" else codes
 
     def rows(self, rows: range) -> Tensor | QuantizedWeight:
         """Float rows as stored, or codes with their scales. Neither floats nor codes are yet known to be finite."""
         start, stop = self._first + rows.start, self._first + rows.stop
-        codes, (height, width) = self._codes(start, stop), self.storage.block
+        codes, (height, width) = self._codes(start, stop), self.storage.block_size
         if self._scale is None:
             return codes
         blocks = slice(start, stop) if height == 1 else torch.arange(start, stop) // height

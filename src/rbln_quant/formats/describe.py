@@ -38,7 +38,7 @@ class Linear:
 
     @property
     def quantized(self) -> bool:
-        return self.storage.number != "float"
+        return self.storage.dtype != "float"
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def describe(checkpoint: Checkpoint) -> Source:
         source.vectors[f"{FINAL_NORM}.weight"] = expect(Module(FINAL_NORM, (), pool).need("weight"), shape[1:])
         for index in range(architecture.layers):
             source.layers.append(_layer(source, index, pool))
-        source.producer.kv_number()
+        source.producer.kv_dtype()
 
     source.unused += [name for name in pool if name.endswith((*_RECOMPUTED, *source.producer.unused))]
     if unknown := sorted(pool.keys() - set(source.unused)):
@@ -141,8 +141,8 @@ def _linear(source: Source, module: Module) -> Linear:
     scale, zero, pre = module.take(*INPUT_SCALES), module.take("input_zero_point"), module.take("pre_quant_scale")
     if scale and (scale.dtype not in FLOAT_DTYPES or not scale.count):
         raise contradiction(scale, "a float")
-    inputs = source.producer.inputs(module) if storage.number != "float" else None
+    inputs = source.producer.inputs(module) if storage.dtype != "float" else None
     if scale and not inputs:  # undeclared, so of the weights' own kind if they have 8 bits
-        inputs = Inputs(storage.number if storage.number in ("fp8", "int8") else "unknown")
-        inputs = Inputs("fp8") if storage.number == "e4m3fnuz" else inputs
+        inputs = Inputs(storage.dtype if storage.dtype in ("fp8", "int8") else "unknown")
+        inputs = Inputs("fp8") if storage.dtype == "e4m3fnuz" else inputs
     return Linear(storage, range(module.shape[0]), inputs, scale, zero, pre and expect(pre, module.shape[1:]))

@@ -31,9 +31,9 @@ class Storage:
 
     shape: Shape  # [out, in]
     codes: Field
-    number: str = "float"  # or int2, int4, int8, fp8, e4m3fnuz, e5m2, e5m2fnuz, e2m1
+    dtype: str = "float"  # or int2, int4, int8, fp8, e4m3fnuz, e5m2, e5m2fnuz, e2m1
     scale: Field | None = None
-    block: Shape = (1, 1)  # rows and columns that share a scale; the last block may be short
+    block_size: Shape = (1, 1)  # rows and columns that share a scale; the last block may be short
     zero: Field | None = None
     symmetric: bool = True  # if so, a stored zero point must be 0
     group_index: TensorInfo | None = None  # each column's group
@@ -43,45 +43,45 @@ class Storage:
     recorded_shape: TensorInfo | None = None
 
     @property
-    def grid(self) -> Shape:
-        return tuple(math.ceil(size / step) for size, step in zip(self.shape, self.block, strict=True))
+    def scale_shape(self) -> Shape:
+        return tuple(math.ceil(size / step) for size, step in zip(self.shape, self.block_size, strict=True))
 
     @property
     def bits(self) -> int:
-        return {"int2": 2, "int4": 4, "e2m1": 4}.get(self.number, 8)
+        return {"int2": 2, "int4": 4, "e2m1": 4}.get(self.dtype, 8)
 
     @property
     def is_fp8(self) -> bool:
-        return self.number in FP8_DTYPES.values()
+        return self.dtype in FP8_DTYPES.values()
 
     @property
     def is_int(self) -> bool:
-        return self.number.startswith("int")
+        return self.dtype.startswith("int")
 
     @property
     def granularity(self) -> str:
-        if self.grid[1] > 1:
-            return "group" if self.block[0] == 1 else "block"
-        return "tensor" if self.block[0] >= self.shape[0] else "channel" if self.block[0] == 1 else "block"
+        if self.scale_shape[1] > 1:
+            return "group" if self.block_size[0] == 1 else "block"
+        return "tensor" if self.block_size[0] >= self.shape[0] else "channel" if self.block_size[0] == 1 else "block"
 
     @property
     def per_row(self) -> bool:
         """Whether one scale covers each whole row."""
-        return self.grid[1] == 1
+        return self.scale_shape[1] == 1
 
     def __str__(self) -> str:
-        if self.number == "float":
+        if self.dtype == "float":
             return self.codes.tensor.dtype.lower()
-        size = {"group": f" of {self.block[1]}", "block": f" of {self.block[0]}x{self.block[-1]}"}
+        size = {"group": f" of {self.block_size[1]}", "block": f" of {self.block_size[0]}x{self.block_size[-1]}"}
         kind = "" if self.symmetric else "asymmetric "
-        return f"{kind}{self.number} per {self.granularity}{size.get(self.granularity, '')}"
+        return f"{kind}{self.dtype} per {self.granularity}{size.get(self.granularity, '')}"
 
 
 @dataclass(frozen=True)
 class Inputs:
     """How the producer quantized a linear's input."""
 
-    number: str  # fp8, int8, or a name for something that the NPU lacks
+    dtype: str  # fp8, int8, or a name for something that the NPU lacks
     dynamic: bool = False
 
 
@@ -183,14 +183,14 @@ def square_block(size: object) -> Shape:
     raise RblnQuantError(f"The config's block size must be two positive whole numbers, not {size!r}.")
 
 
-def byte_storage(module: Module, number: str | None, block: Shape | None, *scale_spellings: str) -> Storage:
-    """One code per byte under the name `weight`. `number` and `block` are what the config declares, if it does."""
+def byte_storage(module: Module, dtype: str | None, block: Shape | None, *scale_spellings: str) -> Storage:
+    """One code per byte under the name `weight`. `dtype` and `block` are what the config declares, if it does."""
     weight = module.need("weight")
-    dtypes = {None: ["I8", *FP8_DTYPES], "fp8": [*FP8_DTYPES]}.get(number, ["I8"])
+    dtypes = {None: ["I8", *FP8_DTYPES], "fp8": [*FP8_DTYPES]}.get(dtype, ["I8"])
     expect(weight, module.shape, dtypes)
     scale = module.scale_of(weight, *scale_spellings)
     block = block_of(scale, module.shape, block, (*FLOAT_DTYPES, "F8_E8M0"))
-    return Storage(module.shape, Field(weight), FP8_DTYPES.get(weight.dtype, number or "int8"), Field(scale), block)
+    return Storage(module.shape, Field(weight), FP8_DTYPES.get(weight.dtype, dtype or "int8"), Field(scale), block)
 
 
 def e2m1_storage(module: Module, weight: TensorInfo, outer: TensorInfo | None, divides: bool = False) -> Storage:
@@ -213,5 +213,5 @@ def with_zero_point(storage: Storage, zero: TensorInfo | None, symmetric: bool |
                 f"{storage.codes.tensor} is asymmetric, but its zero point is missing. Export the checkpoint again."
             )
         return storage
-    block_of(zero, storage.shape, storage.block, ["I8", "I32", *FP8_DTYPES, *FLOAT_DTYPES])
+    block_of(zero, storage.shape, storage.block_size, ["I8", "I32", *FP8_DTYPES, *FLOAT_DTYPES])
     return replace(storage, zero=Field(zero), symmetric=bool(symmetric) or storage.is_fp8)

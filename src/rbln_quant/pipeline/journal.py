@@ -25,7 +25,7 @@ from ..planning.layout import Layout
 from ..version import __version__
 
 if TYPE_CHECKING:
-    from ..model.states import States
+    from ..runtime.states import States
 
 _JOB = "job.json"
 

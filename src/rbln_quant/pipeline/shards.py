@@ -12,10 +12,10 @@ from ..families import ATTENTION, layer_prefix
 from ..formats.decode import tiles
 from ..formats.reader import finite
 from ..formats.writer import ShardWriter
-from ..model.layer import Layer, Projection, significant
 from ..planning.layout import Layout
 from ..planning.weights import FLOAT
 from ..quant.packing import pack
+from ..runtime.block import Layer, Projection, significant
 from ..scheme import BITS, CODE_RANGE
 
 RowMap = Callable[[Tensor], Tensor]
@@ -24,7 +24,7 @@ RowMap = Callable[[Tensor], Tensor]
 def _copy_tile(writer: ShardWriter, key: str, matrix: Projection, change: RowMap | None, rows: range) -> None:
     """Rows that stay in float. If nothing changes them they are checked and copied without being decoded."""
     storage = matrix.decoder.storage
-    if change or storage.number != "float" or matrix.column_gain is not None or matrix.row_gain is not None:
+    if change or storage.dtype != "float" or matrix.column_gain is not None or matrix.row_gain is not None:
         values = matrix.floats(rows)
         writer.put(key, change(values) if change else values, rows.start)
     else:
@@ -44,7 +44,7 @@ def _write_codes(writer: ShardWriter, pool: Executor, layout: Layout, name: str,
 
     def write_tile(rows: range) -> tuple[Tensor, Tensor | None]:
         weight, sums = projection.encoded(rows)
-        codes = pack(weight.codes, BITS[grid.number]) if layout.packed else weight.codes
+        codes = pack(weight.codes, BITS[grid.dtype]) if layout.packed else weight.codes
         writer.put(layout.codes_key(name), codes, rows.start)
         return weight.scale, sums
 
@@ -53,7 +53,7 @@ def _write_codes(writer: ShardWriter, pool: Executor, layout: Layout, name: str,
     projection.note_error(list(sums))
     projection.release()
 
-    height = projection.shape[0] if grid.per_tensor else grid.block[0] if grid.block else 1
+    height = projection.shape[0] if grid.per_tensor else grid.block_size[0] if grid.block_size else 1
     scale = torch.cat(scales)
     if not torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)]):
         raise AssertionError(f"the scales of {name} are not {grid}")

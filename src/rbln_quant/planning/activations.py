@@ -33,52 +33,52 @@ class Chooser:
         if asked:
             replace(plain, activations=asked)  # refuses a mismatched pair
         kinds = {linear.inputs for _, linear in self.source.projections() if linear.inputs}
-        found = " and ".join(sorted(f"{'dynamic' if k.dynamic else 'static'} {k.number}" for k in kinds))
-        number = eight_bit_activations(self.weights)
+        found = " and ".join(sorted(f"{'dynamic' if k.dynamic else 'static'} {k.dtype}" for k in kinds))
+        dtype = eight_bit_activations(self.weights)
 
         if asked == "fp16" or self.recipe.layout == "vllm":
             why = "as asked" if asked else "the vllm layout does not quantize them"
             self._note(bool(kinds), f"The source's {found} activations become fp16 ({why}); their scales are dropped.")
             return plain
-        had = any(kind.number == number for kind in kinds)
-        wanted = bool(asked) or had or (self.recipe.command == "calibrate" and (number == "fp8" or self.recipe.static))
-        static = replace(plain, activations=number)
-        dynamic = replace(static, dynamic=True) if number == "int8" else static
+        had = any(kind.dtype == dtype for kind in kinds)
+        wanted = bool(asked) or had or (self.recipe.command == "calibrate" and (dtype == "fp8" or self.recipe.static))
+        static = replace(plain, activations=dtype)
+        dynamic = replace(static, dynamic=True) if dtype == "int8" else static
         if not wanted or (not asked and SDKS[self.recipe.sdk].objection(static)):
             self._note(bool(kinds), f"The source's {found} activations do not suit this target: they become fp16.")
             return plain
 
         biased = bool(self.source.architecture.biased)
-        runs_dynamic = number == "int8" and not biased and not self.recipe.static
+        runs_dynamic = dtype == "int8" and not biased and not self.recipe.static
         if self.recipe.command == "calibrate" or (self.can_measure and (asked or self.refitted)):
             return dynamic if runs_dynamic else static
-        obstacle = self._static_obstacle(number)
+        obstacle = self._static_obstacle(dtype)
         if obstacle is None:
             return static
         if runs_dynamic and (asked or all(kind.dynamic for kind in kinds)):
             return dynamic
-        if number == "int8" and biased:
+        if dtype == "int8" and biased:
             obstacle += ", and the SDK gets biases wrong with dynamic int8"
         if asked:
             raise RblnQuantError(
                 f"{asked} activations need a static input scale for every projection, but {obstacle}. "
                 f"Measure them with {_CALIBRATE}, or pass --activations fp16."
             )
-        self.notes.append(f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {number} scales.")
+        self.notes.append(f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {dtype} scales.")
         return plain
 
-    def _static_obstacle(self, number: str) -> str | None:
+    def _static_obstacle(self, dtype: str) -> str | None:
         linears, checkpoint = dict(self.source.projections()), self.source.checkpoint
         if not any(linear.input_scale for linear in linears.values()):
             dynamic = any(linear.inputs and linear.inputs.dynamic for linear in linears.values())
-            return f"the source's activations are dynamic {number}" if dynamic else "the source has none"
+            return f"the source's activations are dynamic {dtype}" if dynamic else "the source has none"
         usable = {
             name
             for name, linear in linears.items()
-            if linear.input_scale and linear.inputs and linear.inputs.number == number and not linear.inputs.dynamic
+            if linear.input_scale and linear.inputs and linear.inputs.dtype == dtype and not linear.inputs.dynamic
         }
         if missing := [name for name in linears if name not in usable]:
-            return f"the source has no static {number} input scale for {some(missing)}"
+            return f"the source has no static {dtype} input scale for {some(missing)}"
         if self.multiplied:
             return "a pre_quant_scale had to go into the weights, so the source's input scales no longer apply"
         if checkpoint.local and any(scales.has_input_offset(checkpoint, linear) for linear in linears.values()):
@@ -87,7 +87,7 @@ class Chooser:
 
     def kv_cache(self, scheme: QuantizationConfig) -> QuantizationConfig:
         asked, source, fp8 = self.recipe.kv_cache, self.source, replace(scheme, kv_caches="fp8")
-        declared = source.producer.kv_number()
+        declared = source.producer.kv_dtype()
         had = bool(declared) or any(layer.kv for layer in source.layers)
         if asked == "fp16" or not (asked or had or self.recipe.command == "calibrate"):
             self._note(had, "The KV cache becomes fp16, as asked; the source's KV scales are dropped.")

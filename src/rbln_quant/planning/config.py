@@ -61,28 +61,30 @@ def output_config(layout: Layout) -> dict[str, Any]:
     ignored = [HEAD, *(name for name, how in plan.treatments.items() if how == FLOAT)]
     ignored += [layer_prefix(i) + name for i, layer in enumerate(plan.source.layers) for name in layer.routers]
     if layout.native_fp8:
-        settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": plan.grid.block}
+        settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": plan.grid.block_size}
         settings |= {"ignored_layers": ignored, "modules_to_not_convert": ignored}
         return config | {"quantization_config": settings}
     return config | {"quantization_config": _compressed_tensors(layout, ignored)}
 
 
-def _arguments(number: str, strategy: str, dynamic: bool = False, **more: Any) -> dict[str, Any]:
-    kind = "float" if number == "fp8" else "int"
-    return {"num_bits": BITS[number], "type": kind, "symmetric": True, "strategy": strategy, "dynamic": dynamic, **more}
+def _arguments(dtype: str, strategy: str, dynamic: bool = False, **more: Any) -> dict[str, Any]:
+    kind = "float" if dtype == "fp8" else "int"
+    return {"num_bits": BITS[dtype], "type": kind, "symmetric": True, "strategy": strategy, "dynamic": dynamic, **more}
 
 
 def _compressed_tensors(layout: Layout, ignored: list[str]) -> dict[str, Any]:
     scheme, grid = layout.plan.scheme, layout.plan.grid
-    weights, inputs = _arguments(grid.number, "channel"), None
-    if grid.block and grid.number == "fp8":
-        weights = _arguments("fp8", "block", block_structure=list(grid.block))
-        inputs = _arguments("fp8", "group", True, group_size=grid.block[1])  # how vLLM recognises its block kernels
-    elif grid.block:
-        weights = _arguments(grid.number, "group", group_size=grid.block[1])
+    weights, inputs = _arguments(grid.dtype, "channel"), None
+    if grid.block_size and grid.dtype == "fp8":
+        weights = _arguments("fp8", "block", block_structure=list(grid.block_size))
+        inputs = _arguments(
+            "fp8", "group", True, group_size=grid.block_size[1]
+        )  # how vLLM recognises its block kernels
+    elif grid.block_size:
+        weights = _arguments(grid.dtype, "group", group_size=grid.block_size[1])
     if scheme.activations != "fp16":
         inputs = _arguments(scheme.activations, "token" if scheme.dynamic else "tensor", scheme.dynamic)
-    kind = "pack-quantized" if layout.packed else "float-quantized" if grid.number == "fp8" else "int-quantized"
+    kind = "pack-quantized" if layout.packed else "float-quantized" if grid.dtype == "fp8" else "int-quantized"
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "format": kind}
     return {
         "quant_method": "compressed-tensors",

@@ -31,12 +31,12 @@ class Layout:
 
     @property
     def packed(self) -> bool:
-        return self.plan.recipe.layout == "vllm" and self.plan.grid.number != "fp8"
+        return self.plan.recipe.layout == "vllm" and self.plan.grid.dtype != "fp8"
 
     @property
     def native_fp8(self) -> bool:
         """vllm-rbln runs fp8 experts only under `quant_method: fp8`, not as compressed-tensors."""
-        return bool(self.plan.source.architecture.family.experts) and self.plan.grid.number == "fp8"
+        return bool(self.plan.source.architecture.family.experts) and self.plan.grid.dtype == "fp8"
 
     def codes_key(self, name: str) -> str:
         return f"{name}.weight_packed" if self.packed else f"{name}.weight"
@@ -44,7 +44,7 @@ class Layout:
     def scale_keys(self, name: str) -> list[str]:
         if self.native_fp8:
             return [f"{name}.weight_scale_inv"]
-        key = "weight_scale" if self.plan.grid.number == "fp8" else self.plan.sdk.int_scale_name
+        key = "weight_scale" if self.plan.grid.dtype == "fp8" else self.plan.sdk.int_scale_name
         # SDK 0.8 takes a checkpoint for unquantized unless its index names some weight_scale.
         spare = key != "weight_scale" and name == next(iter(self.plan.treatments))
         return [f"{name}.{key}"] + [f"{name}.weight_scale"] * spare
@@ -79,15 +79,15 @@ class Layout:
 
     def _projection(self, name: str, shape: Shape) -> Tensors:
         grid, (rows, columns) = self.plan.grid, shape
-        tensors: Tensors = {self.codes_key(name): ("F8_E4M3" if grid.number == "fp8" else "I8", shape)}
+        tensors: Tensors = {self.codes_key(name): ("F8_E4M3" if grid.dtype == "fp8" else "I8", shape)}
         if self.packed:
-            words = math.ceil(columns * BITS[grid.number] / 32)
+            words = math.ceil(columns * BITS[grid.dtype] / 32)
             tensors = {self.codes_key(name): ("I32", (rows, words)), f"{name}.weight_shape": ("I64", (2,))}
         scale_shape: Shape = (
             () if grid.per_tensor else (rows,) if self.plan.sdk.int_scale_name == "scales" else (rows, 1)
         )
-        if grid.block:
-            scale_shape = (math.ceil(rows / grid.block[0]), columns // grid.block[1])
+        if grid.block_size:
+            scale_shape = (math.ceil(rows / grid.block_size[0]), columns // grid.block_size[1])
         tensors |= dict.fromkeys(self.scale_keys(name), ("F32", scale_shape))
         if self.plan.scheme.static_activations:
             tensors[f"{name}.input_scale"] = ("F32", self._scalar)

@@ -58,12 +58,12 @@ def _structure_notes(plan: "Plan") -> Iterator[str]:
         yield f"The fused projections are split, and the model is relabelled as an equal {plan.labels['model_type']}."
     if architecture.config.get("attn_logit_softcapping") and plan.recipe.layout == "optimum":
         yield "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
-    if architecture.family.experts and plan.grid.number != "fp8":
+    if architecture.family.experts and plan.grid.dtype != "fp8":
         yield (
             "vllm-rbln 0.12.0 has no kernel of its own for integer experts: this folder suits vLLM on GPUs, "
             "and may not load on an NPU."
         )
-    if plan.grid.number == "int4" and ROUNDED in plan.treatments.values() and plan.effort == "fast":
+    if plan.grid.dtype == "int4" and ROUNDED in plan.treatments.values() and plan.effort == "fast":
         yield "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more."
     if plan.recipe.command == "quantize" and set(plan.treatments.values()) == {CARRIED}:
         yield f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
@@ -88,7 +88,7 @@ def _scale_notes(plan: "Plan") -> Iterator[str]:
     if any(linear.input_scale for _, linear in source.projections()):
         if plan.measures_inputs or scheme.dynamic:
             yield f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones."
-        elif scheme.static_activations and any("e5m2" in x.storage.number for _, x in source.projections()):
+        elif scheme.static_activations and any("e5m2" in x.storage.dtype for _, x in source.projections()):
             yield "Beside e5m2 weights, the input scales are taken to be for e4m3; `rbln-quant calibrate` makes sure."
     if plan.measures_kv and any(layer.kv for layer in source.layers):
         yield "The source's KV scales are replaced by measured ones."

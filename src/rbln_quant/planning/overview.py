@@ -55,13 +55,13 @@ def overview(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
 def _contents(source: Source) -> dict[str, Any]:
     linears = [linear for _, linear in source.projections()]
     inputs = Counter(
-        f"{'dynamic' if x.inputs.dynamic else 'static'} {x.inputs.number}" if x.inputs else "fp16" for x in linears
+        f"{'dynamic' if x.inputs.dynamic else 'static'} {x.inputs.dtype}" if x.inputs else "fp16" for x in linears
     )
     cached = sum(bool(layer.kv) for layer in source.layers)
     scheme = {
         "weights": dict(Counter(str(linear.storage) for linear in linears)),
         "activations": dict(inputs),
-        "kv_cache": source.producer.kv_number() or ("undeclared" if cached else "fp16"),
+        "kv_cache": source.producer.kv_dtype() or ("undeclared" if cached else "fp16"),
     }
     scales = {
         "weight": sum(linear.quantized for linear in linears),

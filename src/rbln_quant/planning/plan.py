@@ -76,7 +76,7 @@ def make_plan(source: Source, recipe: Recipe) -> Plan:
     grid = choose_grid(source, recipe, pre_scales_fold=not multiplied)
     treatments = choose_treatments(source, recipe, grid, multiplied)
 
-    effort = recipe.effort or ("balanced" if recipe.command == "quantize" and grid.number == "int4" else "fast")
+    effort = recipe.effort or ("balanced" if recipe.command == "quantize" and grid.dtype == "int4" else "fast")
     if set(treatments.values()) == {CARRIED}:
         effort = "fast"
     if effort != "fast":
@@ -84,7 +84,7 @@ def make_plan(source: Source, recipe: Recipe) -> Plan:
         multiplied = {name for name, linear in source.projections() if linear.pre_scale}
 
     notes: list[str] = []
-    chooser = Chooser(source, recipe, grid.number, bool(multiplied), effort != "fast", notes)
+    chooser = Chooser(source, recipe, grid.dtype, bool(multiplied), effort != "fast", notes)
     scheme = chooser.kv_cache(chooser.activations())
     if recipe.npu:
         check_npu(recipe.npu, scheme)

@@ -21,15 +21,15 @@ FLOAT = "float"  # left in float
 class Grid:
     """The output's weight format. Without a block or `per_tensor`, each row has one scale."""
 
-    number: str
+    dtype: str
     per_tensor: bool = False
-    block: Shape | None = None  # (1, group size), or an fp8 block
+    block_size: Shape | None = None  # (1, group size), or an fp8 block
 
     def __str__(self) -> str:
-        if self.block:
-            rows, columns = self.block
-            return f"{self.number} per " + (f"group of {columns}" if rows == 1 else f"block of {rows}x{columns}")
-        return f"{self.number} per {'tensor' if self.per_tensor else 'channel'}"
+        if self.block_size:
+            rows, columns = self.block_size
+            return f"{self.dtype} per " + (f"group of {columns}" if rows == 1 else f"block of {rows}x{columns}")
+        return f"{self.dtype} per {'tensor' if self.per_tensor else 'channel'}"
 
 
 def _plain_int(storage: Storage) -> bool:
@@ -37,19 +37,19 @@ def _plain_int(storage: Storage) -> bool:
 
 
 def treatment(storage: Storage, grid: Grid) -> str:
-    rows, columns = grid.block or (1, storage.shape[1])
+    rows, columns = grid.block_size or (1, storage.shape[1])
     if grid.per_tensor:
         rows = storage.shape[0]
     # The source's scales fit if each block of the output lies within one of the source's.
     fits = all(
         have >= size or have % want == 0
-        for have, want, size in zip(storage.block, (rows, columns), storage.shape, strict=True)
+        for have, want, size in zip(storage.block_size, (rows, columns), storage.shape, strict=True)
     )
-    if not fits or storage.number == "float":
+    if not fits or storage.dtype == "float":
         return ROUNDED
-    if grid.number == "fp8":
-        return CARRIED if storage.number == "fp8" else RESCALED if storage.is_fp8 else ROUNDED
-    return CARRIED if _plain_int(storage) and storage.bits <= int(grid.number[3:]) else ROUNDED
+    if grid.dtype == "fp8":
+        return CARRIED if storage.dtype == "fp8" else RESCALED if storage.is_fp8 else ROUNDED
+    return CARRIED if _plain_int(storage) and storage.bits <= int(grid.dtype[3:]) else ROUNDED
 
 
 def choose_grid(source: Source, recipe: Recipe, pre_scales_fold: bool) -> Grid:
@@ -63,13 +63,13 @@ def choose_grid(source: Source, recipe: Recipe, pre_scales_fold: bool) -> Grid:
         return _vllm_grid(stored, recipe, pre_scales_fold)
 
     sdk, has_fp8 = SDKS[recipe.sdk], recipe.npu is None or npu_named(recipe.npu).fp8
-    number = recipe.weights or "int8"
+    dtype = recipe.weights or "int8"
     if recipe.weights is None and pre_scales_fold:
         if all(storage.is_fp8 for storage in stored) and has_fp8:
-            number = "fp8"
+            dtype = "fp8"
         elif all(treatment(storage, Grid("int4")) == CARRIED for storage in stored):
-            number = "int4"
-    grid = Grid(number, per_tensor=sdk.legacy and number == "fp8")
+            dtype = "int4"
+    grid = Grid(dtype, per_tensor=sdk.legacy and dtype == "fp8")
     finer = next((s for s in stored if s.is_fp8 and s.granularity != "tensor"), None)
     if grid.per_tensor and finer and recipe.command != "quantize":
         ways = "--sdk 0.12, " + "--weights int8, " * ("int8" in sdk.weights)
@@ -83,12 +83,12 @@ def choose_grid(source: Source, recipe: Recipe, pre_scales_fold: bool) -> Grid:
 def _vllm_grid(stored: list[Storage], recipe: Recipe, pre_scales_fold: bool) -> Grid:
     """The coarsest format of vllm-rbln's native path that holds every code as it is; otherwise integers per row."""
     blocks: list[Shape | None] = [None, *((1, size) for size in VLLM_GROUP_SIZES)]
-    grids = [Grid(number, block=block) for number in ("int4", "int8") for block in blocks]
+    grids = [Grid(dtype, block_size=block) for dtype in ("int4", "int8") for block in blocks]
     if stored and pre_scales_fold and recipe.command != "quantize":
-        for grid in (*grids, Grid("fp8", block=VLLM_BLOCK)):
-            whole = not grid.block or all(storage.shape[1] % grid.block[1] == 0 for storage in stored)
+        for grid in (*grids, Grid("fp8", block_size=VLLM_BLOCK)):
+            whole = not grid.block_size or all(storage.shape[1] % grid.block_size[1] == 0 for storage in stored)
             kept = all(treatment(storage, grid) == CARRIED for storage in stored)
-            if whole and kept and recipe.weights in (None, grid.number):
+            if whole and kept and recipe.weights in (None, grid.dtype):
                 return grid
     if recipe.weights == "fp8":
         raise RblnQuantError(
@@ -112,7 +112,7 @@ def choose_treatments(source: Source, recipe: Recipe, grid: Grid, multiplied: se
             for names in (*fused, rest):
                 if not any(layer.projections[name].quantized or layer.projections[name].pre_scale for name in names):
                     treatments |= {layer_prefix(index) + name: FLOAT for name in names}
-        if grid.block and (mixed := [name for name, how in treatments.items() if how == ROUNDED]):
+        if grid.block_size and (mixed := [name for name, how in treatments.items() if how == ROUNDED]):
             raise RblnQuantError(
                 f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grid}. "
                 "Run `rbln-quant quantize --weights int8 --layout vllm` to round them all alike."

@@ -188,14 +188,14 @@ def look_up(codes: Tensor) -> Tensor:
 
 
 @kernel
-def _snap(x: Array, scale: f32, low: f32, high: f32, out: Array) -> None:
+def _fake_quantize(x: Array, scale: f32, low: f32, high: f32, out: Array) -> None:
     for j in range(len(x)):
         out[j] = _nearest(x[j] / scale, low, high) * scale
 
 
-def snap(x: Tensor, scale: float, low: int, high: int) -> Tensor:
+def fake_quantize(x: Tensor, scale: float, low: int, high: int) -> Tensor:
     out = torch.empty(x.shape, dtype=torch.float32)
-    _snap(_array(x.reshape(-1)), f32(scale), f32(low), f32(high), out.view(-1).numpy())
+    _fake_quantize(_array(x.reshape(-1)), f32(scale), f32(low), f32(high), out.view(-1).numpy())
     return out
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..scheme import CODE_RANGE
 from .matmul import product
-from .rounding import snap, snap_per_token
+from .rounding import fake_quantize, fake_quantize_per_token
 from .weight import QuantizedWeight, widen
 
 
@@ -35,8 +35,8 @@ class QuantizedLinear(nn.Module):
     only clamped, as in the vendor's Python layers.
     """
 
-    number: ClassVar[str]
-    input_number: ClassVar[str]
+    dtype: ClassVar[str]
+    input_dtype: ClassVar[str]
     weight: Tensor
     weight_scale: Tensor
     bias: Tensor | None
@@ -63,10 +63,10 @@ class QuantizedLinear(nn.Module):
 
     def _rounded(self, x: Tensor) -> Tensor:
         if self.input_scale is None:
-            return snap_per_token(x) if self.dynamic and self.rounds_input else x
+            return fake_quantize_per_token(x) if self.dynamic and self.rounds_input else x
         if self.rounds_input:
-            return snap(x, self.input_scale, self.input_number)
-        low, high = CODE_RANGE[self.input_number]
+            return fake_quantize(x, self.input_scale, self.input_dtype)
+        low, high = CODE_RANGE[self.input_dtype]
         return x.clamp(low * self.input_scale, high * self.input_scale)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -84,19 +84,19 @@ class QuantizedLinear(nn.Module):
 class Int4Linear(QuantizedLinear):
     """Codes from -8 to 7, one per byte."""
 
-    number, input_number = "int4", "int8"
+    dtype, input_dtype = "int4", "int8"
 
 
 class Int8Linear(QuantizedLinear):
     """Codes from -128 to 127."""
 
-    number = input_number = "int8"
+    dtype = input_dtype = "int8"
 
 
 class Fp8Linear(QuantizedLinear):
     """float8_e4m3fn codes."""
 
-    number = input_number = "fp8"
+    dtype = input_dtype = "fp8"
 
 
-LINEARS = {kind.number: kind for kind in (Int4Linear, Int8Linear, Fp8Linear)}
+LINEARS = {kind.dtype: kind for kind in (Int4Linear, Int8Linear, Fp8Linear)}

@@ -9,62 +9,62 @@ from ..scheme import CODE_RANGE
 from . import kernels
 from .weight import QuantizedWeight, dense, widen
 
-CODE_DTYPE = {"int4": torch.int8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+TORCH_DTYPE = {"int4": torch.int8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 SMALLEST_SCALE = 2.0**-100  # keeps an all-zero row's scale, and its reciprocal, ordinary numbers
 
 
-def to_codes(values: Tensor, number: str) -> Tensor:
+def to_codes(values: Tensor, dtype: str) -> Tensor:
     """The nearest code, ties to even. Clamping comes first, since a bare cast to fp8 can give NaN."""
-    values = values.clamp(*CODE_RANGE[number])
-    return (values if number == "fp8" else values.round()).to(CODE_DTYPE[number])
+    values = values.clamp(*CODE_RANGE[dtype])
+    return (values if dtype == "fp8" else values.round()).to(TORCH_DTYPE[dtype])
 
 
-def scale_for(peak: Tensor, number: str) -> Tensor:
+def scale_for(peak: Tensor, dtype: str) -> Tensor:
     """The scale that puts a magnitude on the largest code."""
-    return (peak / torch.tensor(float(CODE_RANGE[number][1]), device=peak.device)).clamp(min=SMALLEST_SCALE)
+    return (peak / torch.tensor(float(CODE_RANGE[dtype][1]), device=peak.device)).clamp(min=SMALLEST_SCALE)
 
 
 def round_rows_plain(
-    weight: Tensor | QuantizedWeight, number: str, scale: Tensor | None = None
+    weight: Tensor | QuantizedWeight, dtype: str, scale: Tensor | None = None
 ) -> tuple[QuantizedWeight, Tensor]:
     values = dense(weight)
-    scale = scale_for(values.abs().amax(1, keepdim=True), number) if scale is None else scale
+    scale = scale_for(values.abs().amax(1, keepdim=True), dtype) if scale is None else scale
     scaled = values / scale
-    codes = to_codes(scaled, number)
+    codes = to_codes(scaled, dtype)
     sums = torch.stack([(scaled - codes.float()).square().sum(1), scaled.square().sum(1)], 1)
     return QuantizedWeight(codes, scale), sums.double() * scale.double().square()
 
 
 def round_rows(
-    weight: Tensor | QuantizedWeight, number: str, scale: Tensor | None = None
+    weight: Tensor | QuantizedWeight, dtype: str, scale: Tensor | None = None
 ) -> tuple[QuantizedWeight, Tensor]:
     """Round to one scale per row: `scale` [out, 1] if given, else the one that fits the row's peak.
 
     Also returns each row's squared error and squared norm, [out, 2]. A non-finite row gets a non-finite scale.
     """
     if not (weight.codes if isinstance(weight, QuantizedWeight) else weight).is_cpu:
-        return round_rows_plain(weight, number, scale)
-    settings = (*CODE_RANGE[number], SMALLEST_SCALE, scale)
+        return round_rows_plain(weight, dtype, scale)
+    settings = (*CODE_RANGE[dtype], SMALLEST_SCALE, scale)
     if isinstance(weight, QuantizedWeight):
         groups = (weight.scale, weight.zero, weight.group_size, weight.group_index)
         codes, scale, sums = kernels.round_codes(weight.codes, *groups, *settings)
     else:
         codes, scale, sums = kernels.round_floats(weight, *settings)
-    return QuantizedWeight(codes.view(CODE_DTYPE[number]), scale), sums
+    return QuantizedWeight(codes.view(TORCH_DTYPE[dtype]), scale), sums
 
 
-def round_rows_clipped(weight: Tensor | QuantizedWeight, number: str) -> tuple[QuantizedWeight, Tensor]:
+def round_rows_clipped(weight: Tensor | QuantizedWeight, dtype: str) -> tuple[QuantizedWeight, Tensor]:
     """As `round_rows`, with each row's scale searched for the least error.
 
     At 4 bits it pays to clip a row's peak by about one step. Clipping further lowers the weight's error but raises the
     model's, since the largest weights matter most.
     """
-    values, (low, high) = dense(weight), CODE_RANGE[number]
+    values, (low, high) = dense(weight), CODE_RANGE[dtype]
     widest = torch.maximum(values.amax(1, keepdim=True) / high, values.amin(1, keepdim=True) / low)
     widest = widest.clamp(min=SMALLEST_SCALE)
-    best, sums = round_rows(values, number, widest)
+    best, sums = round_rows(values, dtype, widest)
     for shrink in (0.96, 0.92, 0.88):
-        trial, trial_sums = round_rows(values, number, widest * shrink)
+        trial, trial_sums = round_rows(values, dtype, widest * shrink)
         better = trial_sums[:, :1] < sums[:, :1]
         best = QuantizedWeight(trial.codes.where(better, best.codes), trial.scale.where(better, best.scale))
         sums = trial_sums.where(better, sums)
@@ -83,18 +83,18 @@ def move_to_fp8(weight: QuantizedWeight, peak: Tensor | None = None) -> tuple[Qu
     return replace(moved, scale=weight.scale * shift), sums * weight.scale.double().square()
 
 
-def snap_plain(x: Tensor, scale: Tensor | float, number: str) -> Tensor:
-    return to_codes(x / scale, number).float() * scale
+def fake_quantize_plain(x: Tensor, scale: Tensor | float, dtype: str) -> Tensor:
+    return to_codes(x / scale, dtype).float() * scale
 
 
-def snap(x: Tensor, scale: Tensor | float, number: str) -> Tensor:
+def fake_quantize(x: Tensor, scale: Tensor | float, dtype: str) -> Tensor:
     """`x` after a trip through codes with one scale."""
     if x.is_cpu and x.dtype == torch.float32:
-        return kernels.snap(x, float(scale), *CODE_RANGE[number])
-    return snap_plain(x, scale, number)
+        return kernels.fake_quantize(x, float(scale), *CODE_RANGE[dtype])
+    return fake_quantize_plain(x, scale, dtype)
 
 
-def snap_per_token(x: Tensor) -> Tensor:
+def fake_quantize_per_token(x: Tensor) -> Tensor:
     """Dynamic int8, with the vendor's scale: each token's peak over 127."""
     scale = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).eps)
     return (x / scale).round_().mul_(scale)

@@ -14,30 +14,30 @@ from ..errors import RblnQuantError
 from ..scheme import CODE_RANGE
 from . import kernels
 from .matmul import product
-from .rounding import SMALLEST_SCALE, scale_for, snap, to_codes
+from .rounding import SMALLEST_SCALE, fake_quantize, scale_for, to_codes
 
 _BLOCK = 32  # columns rounded between two matrix products
 _WORK_VALUES = 1 << 24  # rows are solved in chunks of about this many values
 
 
-def sweep_plain(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, number: str, descend: bool) -> None:
+def sweep_plain(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, dtype: str, descend: bool) -> None:
     """Settle a block of columns in order, filling `codes` and `moves`. Each move updates the later `values`.
 
     For GPTQ, `values` are the weights and a move is the rounding error over the pivot. For descent, `values` are the
     loss's negative gradient and a move is the change of code.
     """
     for j in range(len(values)):
-        level = to_codes(codes[j] + values[j] / couplings[j, j] if descend else values[j], number).float()
+        level = to_codes(codes[j] + values[j] / couplings[j, j] if descend else values[j], dtype).float()
         moves[j] = level - codes[j] if descend else (values[j] - level) / couplings[j, j]
         codes[j] = level
         values[j + 1 :] -= couplings[j, j + 1 :, None] * moves[j]
 
 
-def sweep(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, number: str, descend: bool) -> None:
+def sweep(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, dtype: str, descend: bool) -> None:
     if values.is_cpu:
-        kernels.sweep(values, couplings, codes, moves, *CODE_RANGE[number], descend)
+        kernels.sweep(values, couplings, codes, moves, *CODE_RANGE[dtype], descend)
     else:
-        sweep_plain(values, couplings, codes, moves, number, descend)
+        sweep_plain(values, couplings, codes, moves, dtype, descend)
 
 
 def damped_cholesky(matrix: Tensor, damping: Tensor, name: str) -> tuple[Tensor, float]:
@@ -65,14 +65,14 @@ def ridge_fit(hessian: Tensor, cross: Tensor, ridge: float, name: str) -> Tensor
 
 @dataclass(frozen=True)
 class Solver:
-    number: str
+    dtype: str
     order: Tensor  # columns, by falling input energy
     hessian: Tensor  # damped, in that order
     upper: Tensor  # upper' @ upper is the Hessian's inverse
     damping: float
 
     @classmethod
-    def prepare(cls, hessian: Tensor, number: str, damping: float, name: str) -> "Solver":
+    def prepare(cls, hessian: Tensor, dtype: str, damping: float, name: str) -> "Solver":
         backwards = hessian.diagonal().argsort(stable=True)
         hessian = hessian[backwards[:, None], backwards].div_(mean_energy(hessian))
         lower, boost = damped_cholesky(hessian, hessian.new_tensor(damping), name)
@@ -81,7 +81,7 @@ class Solver:
         inverse = torch.linalg.solve_triangular(lower, identity, upper=False, out=identity)
         del lower  # each of these is gigabytes in a large model
         hessian = hessian.flip(0, 1)
-        return cls(number, backwards.flip(0), hessian, inverse.flip(0, 1), damping * boost)
+        return cls(dtype, backwards.flip(0), hessian, inverse.flip(0, 1), damping * boost)
 
     def solve(self, weight: Tensor, trials: int, passes: int, scale: float | None = None) -> tuple[Tensor, Tensor]:
         """Codes [out, in] as floats, and scales [out, 1]: the best of `trials` per row, unless `scale` is given."""
@@ -104,12 +104,14 @@ class Solver:
 
     def _candidates(self, weight: Tensor, trials: int) -> Tensor:
         """Scales to try, [trials, out, 1]. Compensation widens a row, so they reach past plain rounding's best."""
-        scale = scale_for(weight.abs().amax(1, keepdim=True), self.number)
-        low, high = {"int4": (0.94, 1.16), "int8": (0.95, 1.1), "fp8": (1.1, 1.7)}[self.number]
-        if self.number == "int4":
+        scale = scale_for(weight.abs().amax(1, keepdim=True), self.dtype)
+        low, high = {"int4": (0.94, 1.16), "int8": (0.95, 1.1), "fp8": (1.1, 1.7)}[self.dtype]
+        if self.dtype == "int4":
             costs, shrinks = self.upper.diagonal() ** -2, torch.linspace(0.33, 0.93, 12, device=weight.device)
             scaled = weight / scale
-            errors = torch.stack([(snap(scaled, shrink, "int4") - scaled).square_() @ costs for shrink in shrinks])
+            errors = torch.stack(
+                [(fake_quantize(scaled, shrink, "int4") - scaled).square_() @ costs for shrink in shrinks]
+            )
             scale = scale * shrinks[errors.argmin(0), None]
         factors = torch.linspace(low, high, trials) if trials > 1 else torch.tensor([(low + high) / 2])
         return scale * factors.to(weight.device)[:, None, None]
@@ -121,7 +123,7 @@ class Solver:
         for start in range(0, len(targets), _BLOCK):
             block = slice(start, start + _BLOCK)
             values = torch.addmm(targets[block], self.upper[:start, block].T, errors[:start], alpha=-1)
-            sweep(values, self.upper[block, block], codes[block], errors[block], self.number, descend=False)
+            sweep(values, self.upper[block, block], codes[block], errors[block], self.dtype, descend=False)
         return codes.T, errors.square_().sum(0)
 
     def _descend(self, scaled: Tensor, codes: Tensor) -> Tensor:
@@ -131,7 +133,7 @@ class Solver:
             block = slice(start, start + _BLOCK)
             pull = self.hessian[block] @ missing
             moves = torch.empty_like(pull)
-            sweep(pull, self.hessian[block, block], codes[block], moves, self.number, descend=True)
+            sweep(pull, self.hessian[block, block], codes[block], moves, self.dtype, descend=True)
             missing[block] -= moves
         return codes.T
 

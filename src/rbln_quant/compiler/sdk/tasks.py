@@ -46,7 +46,7 @@ def export(checkpoint: str, architecture: str, options: dict[str, Any], output: 
     return {}
 
 
-def rehearse(
+def dry_run(
     checkpoint: str, architecture: str, options: dict[str, Any], devices: int, prompts: list, steps: int, logits: str
 ) -> dict[str, Any]:
     """Export through the stand-in. With prompts, generate and save the logits; without, run each graph once."""

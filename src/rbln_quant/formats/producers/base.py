@@ -37,7 +37,7 @@ class Producer:
         """The declared quantization of a module's input."""
         return None
 
-    def kv_number(self) -> str | None:
+    def kv_dtype(self) -> str | None:
         """The declared number format of the KV cache."""
         return None
 

@@ -25,7 +25,7 @@ from ..stored import (
 from .base import Producer
 
 
-def _number(spec: dict[str, Any]) -> str:
+def _dtype(spec: dict[str, Any]) -> str:
     return f"{'fp' if spec.get('type') == 'float' else 'int'}{spec.get('num_bits', 8)}"
 
 
@@ -77,42 +77,42 @@ class CompressedTensors(Producer):
                 "config tells. Restore quantization_config in config.json."
             )
         spec = self._group(module).get("weights") or {}
-        number, block = _number(spec) if spec else None, self._block(spec, module.shape)
+        dtype, block = _dtype(spec) if spec else None, self._block(spec, module.shape)
         symmetric = spec.get("symmetric", True) if spec else None
         packed = module.take("weight_packed")
         if packed is None:
-            if number not in (None, "fp8", "int8", "int4"):
-                raise self.unsupported(f"unpacked {number} weights")
-            storage = byte_storage(module, number, block, "weight_scale_inv")
+            if dtype not in (None, "fp8", "int8", "int4"):
+                raise self.unsupported(f"unpacked {dtype} weights")
+            storage = byte_storage(module, dtype, block, "weight_scale_inv")
             storage = with_zero_point(storage, module.take("weight_zero_point"), symmetric)
-        elif number == "fp4" or (number is None and packed.dtype == "U8"):
+        elif dtype == "fp4" or (dtype is None and packed.dtype == "U8"):
             scale = module.peek("weight_scale")
             nvfp4 = scale is not None and scale.dtype == "F8_E4M3"
             storage = e2m1_storage(module, packed, module.need("weight_global_scale") if nvfp4 else None, divides=True)
         else:
-            storage = self._packed(module, packed, number, block, symmetric)
+            storage = self._packed(module, packed, dtype, block, symmetric)
 
         index = module.need("weight_g_idx") if spec.get("actorder") in ("group", True) else module.take("weight_g_idx")
         index = index and expect(index, module.shape[1:], ["I32", "I64"])
         return replace(storage, group_index=index, reordered=bool(index), recorded_shape=module.take("weight_shape"))
 
     def _packed(
-        self, module: Module, packed: TensorInfo, number: str | None, block: Shape | None, symmetric: bool | None
+        self, module: Module, packed: TensorInfo, dtype: str | None, block: Shape | None, symmetric: bool | None
     ) -> Storage:
         rows, columns = module.shape
-        number = number or ("int8" if packed.count * 4 >= rows * columns else "int4")
-        if number not in ("int2", "int4", "int8"):
-            raise self.unsupported(f"packed {number} weights")
-        per_word = 32 // int(number[3:])
+        dtype = dtype or ("int8" if packed.count * 4 >= rows * columns else "int4")
+        if dtype not in ("int2", "int4", "int8"):
+            raise self.unsupported(f"packed {dtype} weights")
+        per_word = 32 // int(dtype[3:])
         codes = Field(expect(packed, (rows, -(-columns // per_word)), ["I32"]), packed_along="in", unsigned=True)
         scale = module.scale_of(packed)
-        storage = Storage(module.shape, codes, number, Field(scale), block_of(scale, module.shape, block))
+        storage = Storage(module.shape, codes, dtype, Field(scale), block_of(scale, module.shape, block))
         zero = module.need("weight_zero_point") if symmetric is False else module.take("weight_zero_point")
         if zero is None or zero.dtype == "I8":  # older releases did not pack zero points
             return with_zero_point(storage, zero, symmetric)
-        if storage.block[0] != 1:
+        if storage.block_size[0] != 1:
             raise contradiction(zero, "one zero point for the tensor")
-        expect(zero, (-(-rows // per_word), storage.grid[1]), ["I32"])
+        expect(zero, (-(-rows // per_word), storage.scale_shape[1]), ["I32"])
         return replace(storage, zero=Field(zero, packed_along="out", unsigned=True), symmetric=bool(symmetric))
 
     def inputs(self, module: Module) -> Inputs | None:
@@ -120,8 +120,8 @@ class CompressedTensors(Producer):
         if not spec:
             return None
         kind = "" if spec.get("symmetric", True) else "asymmetric "
-        return Inputs(kind + _number(spec), bool(spec.get("dynamic")))
+        return Inputs(kind + _dtype(spec), bool(spec.get("dynamic")))
 
-    def kv_number(self) -> str | None:
+    def kv_dtype(self) -> str | None:
         spec = self.settings.get("kv_cache_scheme")
-        return _number(spec) if spec else None
+        return _dtype(spec) if spec else None

@@ -18,7 +18,7 @@ class Fp8(Producer):
         scheme = self.settings.get("activation_scheme")
         return Inputs("fp8", dynamic=scheme == "dynamic") if scheme else None
 
-    def kv_number(self) -> str | None:
+    def kv_dtype(self) -> str | None:
         return "fp8" if self.settings.get("kv_cache_scheme") else None
 
     def kv_before_rope(self) -> bool:

@@ -70,21 +70,21 @@ class ModelOpt(Producer):
         return _ALGORITHMS[name.upper()]
 
     def storage(self, module: Module) -> Storage:
-        (rows, columns), (number, _) = module.shape, self._algorithm(module)
+        (rows, columns), (dtype, _) = module.shape, self._algorithm(module)
         weight = module.peek("weight")
-        if number == "e2m1" or (number is None and module.peek("weight_scale_2")):
+        if dtype == "e2m1" or (dtype is None and module.peek("weight_scale_2")):
             return e2m1_storage(module, module.need("weight"), module.need("weight_scale_2"))
-        if number == "int4" or (number is None and weight and weight.dtype == "U8"):
+        if dtype == "int4" or (dtype is None and weight and weight.dtype == "U8"):
             weight = expect(module.need("weight"), (rows // 2, columns), ["U8"])
             scale, size = module.scale_of(weight), self._entry(module).get("group_size")
             block = block_of(scale, module.shape, group_block(size, module.shape) if size else None)
             return Storage(module.shape, Field(weight, packed_along="out"), "int4", Field(scale), block)
-        return byte_storage(module, number, None)
+        return byte_storage(module, dtype, None)
 
     def inputs(self, module: Module) -> Inputs | None:
         return self._algorithm(module)[1]
 
-    def kv_number(self) -> str | None:
+    def kv_dtype(self) -> str | None:
         declared = self.settings.get("kv_cache_quant_algo") or self.settings.get("kv_cache_scheme")
         if isinstance(declared, dict):
             kind = "fp" if declared.get("type") == "float" else "int"

@@ -20,7 +20,7 @@ from ..stored import (
 )
 from .base import Producer
 
-_NUMBERS = {"fp8_e4m3": "fp8", "fp8_e5m2": "e5m2", "fp4": "e2m1", "uint4": "int4"}
+_DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "e5m2", "fp4": "e2m1", "uint4": "int4"}
 
 
 class Quark(Producer):
@@ -102,13 +102,13 @@ class Quark(Producer):
         if not spec:
             return None
         kind = "asymmetric " if spec.get("symmetric") is False else ""
-        return Inputs(kind + _NUMBERS.get(spec["dtype"], spec["dtype"]), bool(spec.get("is_dynamic")))
+        return Inputs(kind + _DTYPES.get(spec["dtype"], spec["dtype"]), bool(spec.get("is_dynamic")))
 
-    def kv_number(self) -> str | None:
+    def kv_dtype(self) -> str | None:
         for key in ("kv_cache_quant_config", "layer_quant_config"):
             for entry in (self.settings.get(key) or {}).values():
                 if spec := entry.get("output_tensors"):
-                    return _NUMBERS.get(spec["dtype"], spec["dtype"])
+                    return _DTYPES.get(spec["dtype"], spec["dtype"])
         return "fp8" if self.settings.get("kv_cache_scheme") else None
 
     def kv_before_rope(self) -> bool:

@@ -18,5 +18,5 @@ class Rbln(Producer):
     def inputs(self, module: Module) -> Inputs | None:
         return None if self.settings["activations"] == "fp16" else Inputs(self.settings["activations"])
 
-    def kv_number(self) -> str | None:
+    def kv_dtype(self) -> str | None:
         return "fp8" if self.settings["kv_caches"] == "fp8" else None

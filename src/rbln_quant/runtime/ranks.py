@@ -28,7 +28,7 @@ def _together() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Team:
+class Ranks:
     rank: int = 0
     size: int = 1
 
@@ -52,7 +52,7 @@ class Team:
     def wait(self) -> None:
         self.sum(torch.zeros(1))
 
-    def leaders(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """Rank 0's value, for what every rank computes but different processors might round differently."""
         return self.sum(tensor if self.leads else torch.zeros_like(tensor))
 
@@ -75,7 +75,7 @@ def local_device(device: torch.device) -> torch.device:
 
 
 @contextmanager
-def assemble(device: torch.device) -> Iterator[Team]:
+def assemble(device: torch.device) -> Iterator[Ranks]:
     """Join the job that the environment describes, if it describes one."""
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized()
     if ours:
@@ -84,7 +84,7 @@ def assemble(device: torch.device) -> Iterator[Team]:
         with _together():
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     try:
-        yield Team(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Team()
+        yield Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Ranks()
     finally:
         if ours:
             dist.destroy_process_group()

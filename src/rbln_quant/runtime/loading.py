@@ -19,7 +19,7 @@ from ..quant.linear import FloatLinear, frozen
 from ..recipe import Recipe
 from ..scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
-from .layer import Layer, read_float_layer, read_layer, read_table
+from .block import Layer, read_float_layer, read_layer, read_table
 from .runner import empty_model, fill_layer, final_norm
 
 GENERATION_CONFIG = "generation_config.json"

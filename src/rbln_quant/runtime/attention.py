@@ -7,7 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..quant.rounding import snap
+from ..quant.rounding import fake_quantize
 
 IMPLEMENTATION = "rbln_quant"
 
@@ -18,7 +18,10 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mas
         watch(key, value)
     k_scale, v_scale = (getattr(module, name, None) for name in ("k_scale", "v_scale"))
     if k_scale is not None and v_scale is not None:
-        key, value = snap(key, k_scale, "fp8").to(key.dtype), snap(value, v_scale, "fp8").to(value.dtype)
+        key, value = (
+            fake_quantize(key, k_scale, "fp8").to(key.dtype),
+            fake_quantize(value, v_scale, "fp8").to(value.dtype),
+        )
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
 

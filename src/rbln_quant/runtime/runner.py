@@ -17,7 +17,7 @@ from ..planning.config import model_config
 from ..planning.weights import FITTED, FLOAT
 from ..quant.linear import LINEARS, FloatLinear, frozen
 from .attention import IMPLEMENTATION
-from .layer import Layer, read_table
+from .block import Layer, read_table
 
 
 def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | None = None) -> Any:
@@ -49,7 +49,7 @@ def linear_module(layer: Layer, name: str, dynamic: bool) -> nn.Module:
     """A projection as it stands: in float if it stays so, or has yet to be fitted."""
     projection, bias = layer.projections[name], layer.vectors.get(f"{name}.bias")
     if projection.grid and (projection.held or projection.treatment not in (FLOAT, FITTED)):
-        return LINEARS[projection.grid.number](projection.hold(), bias, projection.input_scale, dynamic)
+        return LINEARS[projection.grid.dtype](projection.hold(), bias, projection.input_scale, dynamic)
     return FloatLinear(projection.floats(), bias)
 
 

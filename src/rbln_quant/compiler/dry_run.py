@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from ..errors import RblnQuantError
-from ..model.loading import Runnable
+from ..runtime.loading import Runnable
 from .interpreter import Interpreter
 from .options import FLASH, Options
 from .simulator import Simulator
@@ -34,7 +34,7 @@ def _simulate(simulator: Simulator, prompts: list[list[int]], tokens: list[list[
     return torch.stack(logits, 1)
 
 
-def rehearse(
+def dry_run(
     runnable: Runnable | None, options: Options, interpreter: Interpreter, request: dict[str, Any]
 ) -> tuple[list[str], float | None]:
     """What was checked, and the error of the vendor's logits against the simulator's if both ran."""
@@ -49,7 +49,7 @@ def rehearse(
         with tempfile.TemporaryDirectory() as folder:
             file, devices = Path(folder) / "logits.safetensors", options.num_devices or 1
             answer = interpreter.run(
-                "rehearse", **request, devices=devices, prompts=prompts, steps=_STEPS, logits=str(file)
+                "dry_run", **request, devices=devices, prompts=prompts, steps=_STEPS, logits=str(file)
             )
             tokens, theirs = answer["tokens"], load_file(file)["logits"].clone() if prompts else None
         checked.append(f"optimum-rbln {interpreter.version} loads the model, and its graphs run over our operators")

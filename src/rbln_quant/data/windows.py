@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import RblnQuantError
-from ..model.loading import load_tokenizer
 from ..planning import Plan
 from ..recipe import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
+from ..runtime.loading import load_tokenizer
 from .records import Record, read_records
 
 T = TypeVar("T")

@@ -76,10 +76,10 @@ class Projection:
 
     def _encode(self, rows: range) -> tuple[QuantizedWeight, Tensor | None]:
         assert self.grid
-        stored, number, tensor = self._unrounded(rows), self.grid.number, self.decoder.storage.codes.tensor
+        stored, number, tensor = self._unrounded(rows), self.grid.dtype, self.decoder.storage.codes.tensor
         peak = self._shared_peak
         if isinstance(stored, QuantizedWeight) and self.treatment == CARRIED:
-            size = self.grid.block[1] if self.grid.block else 0
+            size = self.grid.block_size[1] if self.grid.block_size else 0
             groups = torch.arange(0, self.shape[1], size) // stored.group_size if size else slice(None)
             return QuantizedWeight(finite(stored.codes, tensor), stored.scale[:, groups], size), None
         if isinstance(stored, QuantizedWeight) and self.treatment == RESCALED:
