@@ -1,6 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+# The models are tiny, so processes make better use of the cores than threads do.
+PYTEST_FLAGS := --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 .PHONY: demo test test-sdks test-install lint benchmark
 
@@ -32,11 +35,11 @@ demo: .venv/installed
 	$(BIN)/rbln-quant generate out/demo "What is the capital of France?" --chat --max-new-tokens 40
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Also runs the tests against the two older SDK releases.
 test-sdks: .venv/installed-dev .venv-sdk-0.9.3/installed .venv-sdk-0.8.3a0/installed
-	RBLN_PYTHON_0_9="$(CURDIR)/.venv-sdk-0.9.3/bin/python" RBLN_PYTHON_0_8="$(CURDIR)/.venv-sdk-0.8.3a0/bin/python" $(BIN)/pytest
+	RBLN_PYTHON_0_9="$(CURDIR)/.venv-sdk-0.9.3/bin/python" RBLN_PYTHON_0_8="$(CURDIR)/.venv-sdk-0.8.3a0/bin/python" $(PYTEST)
 
 test-install: .venv/installed-dev
 	tools/check_install.sh $(BIN)/python
@@ -46,6 +49,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_light_imports.py
 
 # make benchmark TEXT=some.txt
 benchmark: .venv/installed .venv-peer/installed

@@ -86,7 +86,7 @@ def renaming(old, new):
     return change
 
 
-def random_model(folder, family, dtype=torch.float32, **overrides):
+def random_model(folder, family, dtype=torch.float32, auto=transformers.AutoModelForCausalLM, **overrides):
     """A seeded model from transformers, with norms and biases far from their trivial values."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": 2, "head_dim": 16, "vocab_size": 264, "max_position_embeddings": 4096}
@@ -97,7 +97,10 @@ def random_model(folder, family, dtype=torch.float32, **overrides):
         sizes |= {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 20}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return saved(auto.from_config(config), folder, dtype)
+
+
+def saved(model, folder, dtype=torch.float32):
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)

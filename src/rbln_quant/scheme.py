@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
-from typing import Any
+from typing import Any, Final, Literal, NotRequired, TypedDict
 
 from .errors import UsageError, check_choice
 
@@ -10,9 +10,45 @@ WEIGHTS = ("int4", "int8", "fp8")
 ACTIVATIONS = ("fp16", "int8", "fp8")
 KV_CACHES = ("fp16", "fp8")
 
-# The smallest and largest code of each grid. "fp8" always means float8_e4m3fn.
+# The smallest and largest code of each dtype. "fp8" always means float8_e4m3fn.
 CODE_RANGE = {"int4": (-8, 7), "int8": (-128, 127), "fp8": (-448, 448)}
 BITS = {"int4": 4, "int8": 8, "fp8": 8, "fp16": 16}
+
+
+# How a projection gets from the source to the output, as the manifest names it.
+Treatment = Literal["carried", "rescaled", "rounded", "fitted", "float"]
+CARRIED: Final = "carried"  # the same codes
+RESCALED: Final = "rescaled"  # another fp8 format, moved by value
+ROUNDED: Final = "rounded"  # to the nearest level
+FITTED: Final = "fitted"  # by the error-compensating solver
+FLOAT: Final = "float"  # left in float
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The output's weight format. Without a block size or `per_tensor`, each row has one scale."""
+
+    dtype: str
+    per_tensor: bool = False
+    block_size: tuple[int, int] | None = None  # (1, group size), or an fp8 block
+
+    def __str__(self) -> str:
+        if self.block_size is None:
+            return f"{self.dtype} per {'tensor' if self.per_tensor else 'channel'}"
+        rows, columns = self.block_size
+        if rows == 1:
+            return f"{self.dtype} per group of {columns}"
+        return f"{self.dtype} per block of {rows}x{columns}"
+
+
+class Quantization(TypedDict):
+    """The dict that optimum-rbln takes."""
+
+    format: str
+    weights: str
+    activations: str
+    kv_caches: str
+    dynamic: NotRequired[bool]
 
 
 def eight_bit_activations(weights: str) -> str:
@@ -67,15 +103,21 @@ class QuantizationConfig:
             check_choice("A quantization key", key, cls.__dataclass_fields__)
         return cls(**settings)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Quantization:
         """Exactly what optimum-rbln takes. `dynamic` is left out when false: releases before 0.12 reject the key."""
-        keys = ["format", "weights", "activations", "kv_caches"] + ["dynamic"] * self.dynamic
-        return {key: getattr(self, key) for key in keys}
+        settings = Quantization(
+            format=self.format, weights=self.weights, activations=self.activations, kv_caches=self.kv_caches
+        )
+        if self.dynamic:
+            settings["dynamic"] = True
+        return settings
 
     @property
     def static_activations(self) -> bool:
         return self.activations != "fp16" and not self.dynamic
 
     def __str__(self) -> str:
-        kind = "" if self.activations == "fp16" else "dynamic " if self.dynamic else "static "
+        kind = ""
+        if self.activations != "fp16":
+            kind = "dynamic " if self.dynamic else "static "
         return f"{self.weights} weights, {kind}{self.activations} activations, {self.kv_caches} KV cache"

@@ -1,22 +1,23 @@
 """From the values that pass a point in the model to one static scale."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import RblnQuantError
-from ..families import ATTENTION, Feed, layer_prefix
-from ..planning import Plan
+from ..families import Feed
+from ..planning.steps import MeasureCacheScales, MeasureInputScales
 from ..quant.rounding import fake_quantize_plain
-from ..runtime.block import Layer, significant
+from ..results import Range, significant
+from ..runtime.block import Block
+from ..runtime.hooks import watching_input
 from ..runtime.ranks import Ranks
 from ..scheme import CODE_RANGE
 
 # docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
-DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}
 HEADROOM = {"fp8": 1.5, "int8": 1.05}
 PERCENTILE = 0.99999
 
@@ -27,9 +28,12 @@ _MINMAX_STRIDE = 61  # min-max needs the counts only for the manifest, so a samp
 
 
 class Observer:
-    def __init__(self, name: str, dtype: str, method: str | None) -> None:
-        self._name, self._dtype, self._method = name, dtype, method or DEFAULT_OBSERVER[dtype]
-        self._peak, self._counts = torch.zeros(1), torch.zeros(_BINS, dtype=torch.int64)
+    def __init__(self, name: str, dtype: str, method: str) -> None:
+        self._name = name
+        self._dtype = dtype
+        self._method = method
+        self._peak = torch.zeros(1)
+        self._counts = torch.zeros(_BINS, dtype=torch.int64)
 
     def see(self, values: Tensor) -> None:
         peak = torch.maximum(values.amax(), -values.amin()).cpu()
@@ -37,7 +41,7 @@ class Observer:
         sample = values.reshape(-1)[:: _MINMAX_STRIDE if self._method == "minmax" else 1]
         self._counts += torch.bincount(sample.abs().view(torch.int32) >> _SHIFT, minlength=_BINS)[:_BINS].cpu()
 
-    def settle(self, ranks: Ranks, spare: float = 1.0) -> tuple[float, dict[str, Any]]:
+    def choose_scale(self, ranks: Ranks, *, headroom: float = 1.0) -> tuple[float, Range]:
         """The scale, and what the manifest records of it: the peak seen, and the share of values that round to 0."""
         peak, counts = float(ranks.max(self._peak)), ranks.sum(self._counts)[1:].double()
         if not 0 < peak < torch.inf:
@@ -55,51 +59,53 @@ class Observer:
             limits = peak * torch.logspace(0, -8, 65, base=2)[:, None]
             errors = (fake_quantize_plain(sizes, limits / top, self._dtype) - sizes).double().square() @ counts
             limit = float(limits[errors.argmin()])
-        scale = float(torch.tensor(limit * HEADROOM[self._dtype] * spare / top))
+        scale = float(torch.tensor(limit * HEADROOM[self._dtype] * headroom / top))
         lost = counts[fake_quantize_plain(sizes, scale, self._dtype) == 0].sum() / counts.sum().clamp(min=1)
-        return scale, {"peak": significant(peak), "limit": significant(scale * top), "zeroed": round(float(lost), 4)}
+        return scale, Range(peak=significant(peak), limit=significant(scale * top), zeroed=round(float(lost), 4))
 
 
-@contextmanager
-def watching_inputs(plan: Plan, layer: Layer, module: nn.Module, ranks: Ranks) -> Iterator[None]:
-    """Set the layer's input scales from what passes through `module` meanwhile, if the plan measures them."""
-    watched = []
-    for feed in layer.architecture.feeds * plan.measures_inputs:
-        observer = input_observer(plan, layer, feed)
-        first = module.get_submodule(feed.readers[0])
-        watched.append((feed, observer, first.register_forward_pre_hook(lambda _, x, see=observer.see: see(x[0]))))
-    yield
-    for feed, observer, hook in watched:
-        hook.remove()
-        set_input_scale(layer, feed, *observer.settle(ranks))
+def input_observer(step: MeasureInputScales, block: Block, feed: Feed, *, dtype: str) -> Observer:
+    return Observer(f"the input of {block.full_name(feed.readers[0])}", dtype, step.observer)
 
 
-def input_observer(plan: Plan, layer: Layer, feed: Feed) -> Observer:
-    name = f"the input of {layer_prefix(layer.index)}{feed.readers[0]}"
-    return Observer(name, plan.scheme.activations, plan.recipe.observer)
-
-
-def set_input_scale(layer: Layer, feed: Feed, scale: float, seen: dict[str, Any]) -> None:
+def set_input_scale(block: Block, feed: Feed, scale: float, seen: Range) -> None:
     for name in feed.readers:
-        layer.projections[name].input_scale, layer.projections[name].record["input"] = scale, seen
+        block.projections[name].input_scale = scale
+        block.projections[name].input_range = seen
 
 
 @contextmanager
-def watching_kv(plan: Plan, layer: Layer, module: nn.Module, ranks: Ranks, attends: bool = True) -> Iterator[None]:
+def measuring_inputs(
+    step: MeasureInputScales, block: Block, module: nn.Module, *, dtype: str, ranks: Ranks
+) -> Iterator[None]:
+    """Set the block's input scales from what passes through `module` meanwhile."""
+    observers = {feed: input_observer(step, block, feed, dtype=dtype) for feed in block.spec.feeds}
+    with ExitStack() as stack:
+        for feed, observer in observers.items():
+            stack.enter_context(watching_input(module.get_submodule(feed.readers[0]), observer.see))
+        yield
+    for feed, observer in observers.items():
+        set_input_scale(block, feed, *observer.choose_scale(ranks))
+
+
+@contextmanager
+def measuring_cache(step: MeasureCacheScales, block: Block, module: nn.Module, *, ranks: Ranks) -> Iterator[None]:
     """Likewise for the K and V scales. Keys are seen as the cache gets them: after their norm and RoPE."""
-    if not (plan.measures_kv and attends):
+    if block.spec.attention is None:
         yield
         return
-    place = layer_prefix(layer.index) + ATTENTION
-    observers = [Observer(f"the {name} of {place}", "fp8", plan.recipe.observer) for name in ("keys", "values")]
-    attention: Any = module.get_submodule(ATTENTION)
+    place = block.full_name(block.spec.attention.module)
+    keys = Observer(f"the keys of {place}", "fp8", step.observer)
+    values = Observer(f"the values of {place}", "fp8", step.observer)
 
-    def watch(keys: Tensor, values: Tensor) -> None:
-        observers[0].see(keys)
-        observers[1].see(values)
+    def watch(key: Tensor, value: Tensor) -> None:
+        keys.see(key)
+        values.see(value)
 
+    attention: Any = module.get_submodule(block.spec.attention.module)
     attention.watch_kv = watch
     yield
     del attention.watch_kv
-    scales, records = zip(*(observer.settle(ranks) for observer in observers), strict=True)
-    layer.kv_scales, layer.kv_record = list(scales), dict(zip("kv", records, strict=True))
+    k_scale, block.kv_ranges["k"] = keys.choose_scale(ranks)
+    v_scale, block.kv_ranges["v"] = values.choose_scale(ranks)
+    block.kv_scales = (k_scale, v_scale)

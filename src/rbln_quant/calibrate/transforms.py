@@ -1,16 +1,25 @@
-"""Changes of basis that leave a float layer's function as it is, and make its weights easier to round."""
+"""Changes of basis that leave a float block's function as it is, and make its weights easier to round."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..families import Architecture, Feed, O, V
+from ..families import Feed
 from ..quant.matmul import product
-from ..runtime.block import Layer
+from ..runtime.block import Block
 
 _GAIN_LIMIT = 1e3
+
+
+@dataclass(frozen=True)
+class OuterMaps:
+    """What the transforms ask of the tensors outside the blocks."""
+
+    rotation: Tensor | None = None  # of all that writes to the residual stream
+    head: Tensor | None = None  # of the head's rows; it includes the final norm's weight
 
 
 def random_rotation(size: int, seed: int) -> Tensor:
@@ -30,35 +39,42 @@ def head_rotation(size: int, seed: int) -> Tensor:
     return matrix * signs / math.sqrt(size)
 
 
-def rotate_residual(layer: Layer, rotation: Tensor) -> None:
-    """Make the layer work on h @ rotation.T. RMSNorm commutes with that once its weight has moved into the readers."""
-    offset = layer.architecture.family.norm_offset
-    for branch in layer.architecture.branches:
-        key = f"{branch.entry.source}.weight"
-        folded = rotation * (layer.vectors[key] + offset).to(rotation.device)
-        layer.vectors[key] = torch.full_like(layer.vectors[key], 1 - offset)
+def rotate_residual(block: Block, rotation: Tensor) -> None:
+    """Make the block work on h @ rotation.T. RMSNorm commutes with that once its weight has moved into the readers."""
+    offset = block.architecture.spec.norm_offset
+    for branch in block.spec.branches:
+        norm = f"{branch.entry.source}.weight"
+        folded = rotation * (block.vectors[norm] + offset).to(rotation.device)
+        block.vectors[norm] = torch.full_like(block.vectors[norm], 1 - offset)
         for name in branch.entry.readers:
-            layer.projections[name].set_floats(product(layer.projections[name].floats(), folded))
-        writer = layer.projections[branch.writer]
-        writer.set_floats(product(rotation, writer.floats().T))
-        if (bias := f"{branch.writer}.bias") in layer.vectors:
-            layer.vectors[bias] = rotation.cpu() @ layer.vectors[bias]
+            block.projections[name].weight = product(block.floats(name), folded)
+        block.projections[branch.writer].weight = product(rotation, block.floats(branch.writer).T)
+        bias = f"{branch.writer}.bias"
+        if bias in block.vectors:
+            block.vectors[bias] = rotation.cpu() @ block.vectors[bias]
 
 
-def rotate_values(layer: Layer, rotation: Tensor) -> None:
+def rotate_values(block: Block, rotation: Tensor) -> None:
     """Rotate every value head, and undo it in the output projection."""
-    values, output, size = layer.projections[V], layer.projections[O], len(rotation)
-    values.set_floats((rotation @ values.floats().unflatten(0, (-1, size))).flatten(0, 1))
-    output.set_floats((output.floats().unflatten(1, (-1, size)) @ rotation.T).flatten(1))
-    if (bias := f"{V}.bias") in layer.vectors:
-        layer.vectors[bias] = (layer.vectors[bias].view(-1, size) @ rotation.cpu().T).flatten()
+    size = len(rotation)
+    for feed in block.spec.feeds:
+        if feed.through != "values":
+            continue
+        heads = block.floats(feed.source).unflatten(0, (-1, size))
+        block.projections[feed.source].weight = (rotation @ heads).flatten(0, 1)
+        for name in feed.readers:
+            block.projections[name].weight = (block.floats(name).unflatten(1, (-1, size)) @ rotation.T).flatten(1)
+        bias = f"{feed.source}.bias"
+        if bias in block.vectors:
+            block.vectors[bias] = (block.vectors[bias].view(-1, size) @ rotation.cpu().T).flatten()
 
 
-def _foldable(energy: Tensor, feed: Feed, architecture: Architecture) -> Tensor:
+def _foldable(energy: Tensor, block: Block, feed: Feed) -> Tensor:
     """Average a per-channel quantity over the query heads that share a value head, as they must share its gains."""
-    if feed.source != V:
+    attention = block.spec.attention
+    if feed.through != "values" or attention is None:
         return energy
-    heads = energy.unflatten(-1, (architecture.kv_heads, -1, architecture.head_dim))
+    heads = energy.unflatten(-1, (attention.kv_heads, -1, attention.head_dim))
     return heads.mean(-2, keepdim=True).expand_as(heads).flatten(-3)
 
 
@@ -69,11 +85,11 @@ def centred(gain: Tensor) -> Tensor:
     return (gain / middle).where(known, 1).clamp(1 / _GAIN_LIMIT, _GAIN_LIMIT)
 
 
-def balance_columns(layer: Layer, feed: Feed) -> None:
+def balance_columns(block: Block, feed: Feed) -> None:
     """With one scale per row, every column should use the same share of its range."""
-    weight = torch.cat([layer.projections[name].floats() for name in feed.readers])
+    weight = torch.cat([block.floats(name) for name in feed.readers])
     gain = weight.new_ones(weight.shape[1])
     for _ in range(3):
         energy = F.normalize(weight / gain, dim=1).square_().mean(0)
-        gain = centred(gain * _foldable(energy, feed, layer.architecture).sqrt())
-    layer.rescale(feed, gain)
+        gain = centred(gain * _foldable(energy, block, feed).sqrt())
+    block.rescale(feed, gain)

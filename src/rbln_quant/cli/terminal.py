@@ -5,13 +5,14 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import click
 
 from ..errors import RblnQuantError
 from ..progress import log
+from ..reporting.summaries import gate_failure
 
 
 def _plain(text: str) -> str:
@@ -54,12 +55,12 @@ class Commands(click.Group):
             log.removeHandler(handler)
 
 
-def show(result: dict[str, Any], summary: Callable[[dict[str, Any]], Iterable[str]], as_json: bool) -> None:
+def show(result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_json: bool) -> None:
     if os.environ.get("RANK", "0") != "0" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return
     for note in result.get("notes", []):
         say(f"note: {note}", err=True)
     say(json.dumps(result, indent=2) if as_json else "\n".join(summary(result)))
     if not result.get("passed", True):
-        scores = result["steps"][-1]["result"] if "steps" in result else result
-        raise RblnQuantError(f"The evaluation gate failed: KL {scores['kl']:.5f} is above --max-kl {scores['max_kl']}.")
+        scores: Any = result["steps"][-1]["result"] if "steps" in result else result
+        raise RblnQuantError(f"The evaluation gate failed: {gate_failure(scores)}.")

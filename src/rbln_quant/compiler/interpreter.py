@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..errors import SdkError
+from ..results import Settings
 
 _LAUNCHER = Path(__file__).parent / "sdk" / "launch.py"
 HOW_TO_GET = (
@@ -18,23 +20,31 @@ HOW_TO_GET = (
 )
 
 
+class Export(TypedDict):
+    """What the vendor's class is called with."""
+
+    checkpoint: str
+    architecture: str
+    options: Settings
+
+
 class Interpreter:
     def __init__(self, python: str | Path | None) -> None:
         found = sys.executable if python is None else shutil.which(Path(python).expanduser())
         if not found:
             raise SdkError(f"--sdk-python {python} is not an executable. Give the SDK environment's bin/python.")
         self.python = found
-        answer = self.run("probe")
+        answer = self.run("probe", {})
         self.version: str | None = answer["version"]
         self.has_compiler: bool = answer["compiler"]
 
     def run(
-        self, task: str, *, scratch: Path | None = None, show_output: bool = False, **request: Any
+        self, task: str, arguments: Mapping[str, object], *, scratch: Path | None = None, show_output: bool = False
     ) -> dict[str, Any]:
         """The SDK's temporary files go below `scratch`, and are removed."""
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             asked, answered = Path(folder) / "request.json", Path(folder) / "answer.json"
-            asked.write_text(json.dumps({"task": task, **request}))
+            asked.write_text(json.dumps({"task": task, **arguments}))
             environment = os.environ | {"TMPDIR": folder, "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
             process = subprocess.run(
                 [self.python, str(_LAUNCHER), str(asked), str(answered)],

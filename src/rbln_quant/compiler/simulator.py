@@ -45,6 +45,7 @@ class Simulator:
     def __init__(
         self,
         runnable: Runnable,
+        *,
         length: int,
         chunk: int,
         batch: int = 1,
@@ -54,18 +55,23 @@ class Simulator:
     ) -> None:
         architecture = runnable.source.architecture
         self.model = runnable.load(attention=_IMPLEMENTATION).to(device)
-        self._length, self._chunk, self._partition, self._masked = length, chunk, partition, masked
-        self._windows, self._operators = architecture.windows, register()
-        self._fp8 = runnable.plan is not None and runnable.plan.scheme.kv_caches == "fp8"
+        self.headless = architecture.headless  # then the last hidden states take the place of logits
+        self._length = length
+        self._chunk = chunk
+        self._partition = partition
+        self._masked = masked
+        self._operators = register()
+        self._fp8 = runnable.kv_cache == "fp8"
         self._cached = [0] * batch
         size = partition or length
         self._tables = torch.arange(batch * (length // size), dtype=torch.int16).view(-1, batch).T
         dtype = torch.float8_e4m3fn if self._fp8 else torch.float32
-        shapes = [
-            (batch if window else self._tables.numel(), architecture.kv_heads, 1, window or size, architecture.head_dim)
-            for window in self._windows
-        ]
-        self._caches = [[lazy_zeros(shape, dtype) for _ in "kv"] for shape in shapes]
+        self._caches: dict[int, tuple[Tensor, Tensor, int | None]] = {}  # by block: keys, values and the window
+        for index, block in enumerate(architecture.blocks):
+            if attention := block.attention:
+                pages = batch if attention.window else self._tables.numel()
+                shape = (pages, attention.kv_heads, 1, attention.window or size, attention.head_dim)
+                self._caches[index] = (lazy_zeros(shape, dtype), lazy_zeros(shape, dtype), attention.window)
 
     def round_inputs(self, on: bool) -> None:
         for module in self.model.modules():
@@ -73,8 +79,8 @@ class Simulator:
                 module.rounds_input = on
 
     def attend(self, step: _Step, module: Any, q: Tensor, k: Tensor, v: Tensor, scaling: float) -> Tensor:
-        kcache, vcache = self._caches[module.layer_idx]
-        prefill, window = step.phase == "prefill", self._windows[module.layer_idx]
+        kcache, vcache, window = self._caches[module.layer_idx]
+        prefill = step.phase == "prefill"
         tables = torch.tensor(step.slots, dtype=torch.int16)[:, None] if window else self._tables[step.slots]
         arguments = {"q": q, "k": k, "v": v, "kcache": kcache, "vcache": vcache, "scale": torch.tensor(scaling)}
         arguments |= {"block_table": tables[0] if prefill else tables}
@@ -96,16 +102,20 @@ class Simulator:
         return getattr(self._operators, name)(**arguments, **more, seq=step.starts)
 
     @torch.no_grad()
-    def _run(self, phase: str, slots: list[int], ids: Tensor, valid: int, keep: Tensor) -> Tensor:
+    def _run(self, phase: str, slots: list[int], *, ids: Tensor, valid: int, keep: Tensor) -> Tensor:
         starts = torch.tensor([[self._cached[slot]] for slot in slots], dtype=torch.int32)
         if int(starts.max()) + ids.shape[1] > self._length:
             raise RblnQuantError(f"The sequence is longer than the simulated cache's {self._length} positions.")
-        device, step = self.model.device, _Step(self, phase, slots, starts, valid)
+        device, step = self.model.device, _Step(self, phase=phase, slots=slots, starts=starts, valid=valid)
         positions = (starts + torch.arange(ids.shape[1]).clamp(max=valid - 1)).to(device)
-        output = self.model(ids.to(device), position_ids=positions, use_cache=False, logits_to_keep=keep, step=step)
+        arguments = {"position_ids": positions, "use_cache": False, "step": step}
+        if self.headless:
+            output = self.model(ids.to(device), **arguments).last_hidden_state[:, keep]
+        else:
+            output = self.model(ids.to(device), **arguments, logits_to_keep=keep).logits
         for slot in slots:
             self._cached[slot] += valid
-        return output.logits.cpu()
+        return output.cpu()
 
     def prefill(self, ids: Sequence[int], slot: int = 0, every_position: bool = False) -> Tensor:
         """Start a sequence. Returns logits [positions, vocabulary]: the last position's, or all."""
@@ -114,9 +124,10 @@ class Simulator:
             part = list(ids[start : start + self._chunk])
             padded = torch.tensor([part + [0] * (self._chunk - len(part))])
             keep = torch.arange(0 if every_position else len(part) - 1, len(part))
-            logits.append(self._run("prefill", [slot], padded, len(part), keep)[0])
+            logits.append(self._run("prefill", [slot], ids=padded, valid=len(part), keep=keep)[0])
         return torch.cat(logits) if every_position else logits[-1]
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         """Add one token to every sequence. Returns logits [batch, vocabulary]."""
-        return self._run("decode", list(range(len(tokens))), torch.tensor(tokens)[:, None], 1, torch.arange(1))[:, 0]
+        slots, ids = list(range(len(tokens))), torch.tensor(tokens)[:, None]
+        return self._run("decode", slots, ids=ids, valid=1, keep=torch.arange(1))[:, 0]

@@ -6,16 +6,18 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..errors import RblnQuantError
-from ..planning import Plan
-from ..recipe import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
-from ..runtime.loading import load_tokenizer
-from .records import Record, read_records
+from ..formats.describe import Source
+from ..options.groups import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, CalibrationOptions
+from ..results import DataRecord
+from .records import SUFFIXES, Record, read_records, read_text
+from .tokenizer import load_tokenizer
 
 T = TypeVar("T")
 
@@ -46,9 +48,9 @@ class Samples:
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> DataRecord:
         digest = hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest()
-        return {"data": self.origin, "sequences": len(self.sequences), "tokens": self.tokens, "sha256": digest}
+        return DataRecord(data=self.origin, sequences=len(self.sequences), tokens=self.tokens, sha256=digest)
 
 
 def _builtin_records(tokenizer: Any) -> list[Record]:
@@ -83,7 +85,9 @@ def cut(ids: list[int], length: int, bos: int | None) -> list[list[int]]:
             start += 1
         if start >= len(ids):
             return windows
-        windows.append(opening + ids[start : (start := start + length - len(opening))])
+        stop = start + length - len(opening)
+        windows.append(opening + ids[start:stop])
+        start = stop
 
 
 def token_ids(record: Record, tokenizer: Any) -> list[int]:
@@ -112,14 +116,14 @@ def _sequences(records: list[Record], tokenizer: Any, length: int, samples: int)
     return sequences
 
 
-def load_samples(plan: Plan) -> Samples:
+def load_samples(source: Source, options: CalibrationOptions, effort: str) -> Samples:
     """Evenly spaced sequences, up to a budget of samples x seq-len tokens."""
-    recipe, checkpoint, architecture = plan.recipe, plan.source.checkpoint, plan.source.architecture
-    length = recipe.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
-    count, origin = recipe.samples or DEFAULT_SAMPLES[plan.effort], recipe.data or "built-in"
-    records = read_records(recipe.data, recipe.data_column) if recipe.data else None
+    checkpoint, architecture = source.checkpoint, source.architecture
+    length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
+    count, origin = options.samples or DEFAULT_SAMPLES[effort], str(options.data or "built-in")
+    records = read_records(origin, options.data_column) if options.data else None
     try:
-        tokenizer = load_tokenizer(checkpoint, ", give --data with input_ids, or quantize weights with --effort fast")
+        tokenizer = load_tokenizer(source, ", give --data with input_ids, or quantize weights with --effort fast")
     except RblnQuantError:
         if records is None or any(record.kind != "input_ids" for record in records):
             raise
@@ -132,7 +136,7 @@ def load_samples(plan: Plan) -> Samples:
             )
 
     found = Samples(origin, _sequences(records, tokenizer, length, count))
-    if found.tokens < min(length, _FEWEST_TOKENS) or len(found.sequences) < (recipe.samples or 1):
+    if found.tokens < min(length, _FEWEST_TOKENS) or len(found.sequences) < (options.samples or 1):
         raise RblnQuantError(
             f"The calibration data ({origin}) is too little text: {found.tokens} tokens in {len(found.sequences)} "
             f"sequences, for {count} samples of {length}. Give more with --data, or lower --samples or --seq-len."
@@ -142,3 +146,14 @@ def load_samples(plan: Plan) -> Samples:
             f"The tokenizer of {checkpoint.folder.name} has ids beyond vocab_size. Use the model's own."
         )
     return Samples(origin, spread(found.sequences, max(count, count * length * len(found.sequences) // found.tokens)))
+
+
+def scoring_windows(data: str, tokenizer: Any, *, length: int, count: int) -> list[list[int]]:
+    """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used."""
+    path = Path(data).expanduser()
+    plain = path.is_file() and path.suffix.lower() not in SUFFIXES[2:]
+    records = [Record("text", read_text(path), data)] if plain else read_records(data)
+    ids = [token for record in records for token in token_ids(record, tokenizer)]
+    if len(ids) < length:
+        raise RblnQuantError(f"{data} is too little text: {len(ids)} tokens, for windows of {length}. Lower --seq-len.")
+    return [ids[start : start + length] for start in spread(range(0, len(ids) - length + 1, length), count)]

@@ -1,31 +1,33 @@
 """A checkpoint as its files present it: a config and a table of tensors."""
 
+import codecs
 import re
 import shutil
 import struct
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ..errors import RblnQuantError, some
-from ..target import COMPILED_MARKER
+from ..targets import COMPILED_MARKER
 from .header import FLOAT_DTYPES, TensorInfo, read_header
 from .manifest import MANIFEST
-from .repository import LFS_POINTER, Folder, HubRepository, lfs_error, open_repository
+from .repository import LFS_POINTER, PICKLES, Folder, HubRepository, is_inside, lfs_error, open_repository
+from .sentence_modules import SentenceModules, read_sentence_modules
 
 CONFIG, INDEX, SINGLE_FILE, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
 
 # Copied to the output byte for byte. Patterns are matched in lower case.
 _COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*.tiktoken", "spiece.model"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*.tiktoken", "spiece.model", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json", "normalizer.json"),
     *("chat_template.*", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("licen[sc]e*", "notice*", "copying*", "use_policy*"),
 )
 _TEMPLATES = "additional_chat_templates"
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_NEVER_COPIED = (*_PICKLES, ".py", ".safetensors")
+_NEVER_COPIED = (*PICKLES, ".py", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,20 @@ class Checkpoint:
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
+    @cached_property
+    def sentence_modules(self) -> SentenceModules:
+        return read_sentence_modules(self.folder)
+
     @property
     def companions(self) -> list[str]:
-        """Tokenizer, chat template, generation config and licence files."""
+        """Tokenizer, chat template, generation config, sentence-transformers and licence files."""
         files = [
             file
             for file in self.folder.files
             if any(fnmatch(file.lower(), pattern) for pattern in _COMPANIONS) and not file.endswith(_NEVER_COPIED)
         ]
-        return files + self.folder.below(_TEMPLATES, ".jinja")
+        templates = [file for file in self.folder.below(_TEMPLATES) if file.endswith(".jinja")]
+        return [*files, *templates, *self.sentence_modules.files]
 
     def check_companions(self) -> None:
         """They are copied last, so one that is a dead link or an LFS pointer has to be found first."""
@@ -69,8 +76,11 @@ class Checkpoint:
 
     def copy_companions(self, folder: Path) -> None:
         for file in self.companions:
-            (folder / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(self.folder.path / file, folder / file)
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            if file.endswith(".json"):  # transformers cannot read JSON that has a BOM
+                (folder / file).write_bytes((self.folder.path / file).read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                shutil.copyfile(self.folder.path / file, folder / file)
 
     def download(self, settings_files: tuple[str, ...] = ()) -> "Checkpoint":
         """The same checkpoint on the local disk, with only the files that are used."""
@@ -84,14 +94,19 @@ class Checkpoint:
         data = self.folder.read(tensor.file, tensor.offset, tensor.size)
         if tensor.dtype == "BF16":  # the upper half of a float32
             data = struct.pack(f"<{tensor.count}I", *(bits << 16 for bits in struct.unpack(f"<{tensor.count}H", data)))
-        return list(struct.unpack(f"<{tensor.count}{ {'F16': 'e', 'F64': 'd'}.get(tensor.dtype, 'f') }", data))
+        letter = {"F16": "e", "F64": "d"}.get(tensor.dtype, "f")
+        return list(struct.unpack(f"<{tensor.count}{letter}", data))
 
 
 def open_checkpoint(
-    source: str | Path, revision: str | None = None, cache_dir: str | Path | None = None, local_files_only: bool = False
+    source: str | Path,
+    *,
+    revision: str | None = None,
+    cache_dir: str | Path | None = None,
+    local_files_only: bool = False,
 ) -> Checkpoint:
     """Read the config and the headers. The index, if there is one, says which tensors count."""
-    folder = open_repository(source, revision, cache_dir, local_files_only)
+    folder = open_repository(source, revision=revision, cache_dir=cache_dir, local_files_only=local_files_only)
     if folder.exists(COMPILED_MARKER):
         raise RblnQuantError(
             f"{folder.name} is already compiled (it has {COMPILED_MARKER}) and is ready to load with optimum-rbln or "
@@ -102,7 +117,7 @@ def open_checkpoint(
     config = folder.json(CONFIG)
 
     path = Path(source).expanduser()
-    if path.is_file() and path.suffix in _PICKLES:
+    if path.is_file() and path.suffix in PICKLES:
         raise _pickle_error(path.name)
     if path.is_file():
         return Checkpoint(folder, config, read_header(folder, path.name))
@@ -129,7 +144,7 @@ def _only_file(folder: Folder) -> str:
             f"{folder.name} has {some(files)} but no {INDEX} to say what belongs to the model. "
             "Restore the index, or name the one file to read."
         )
-    if pickles := [file for file in folder.files if file.endswith(_PICKLES)]:
+    if pickles := [file for file in folder.files if file.endswith(PICKLES)]:
         raise _pickle_error(folder.where(pickles[0]))
     raise RblnQuantError(f"{folder.name} has no .safetensors file. Download the model's weights.")
 
@@ -140,8 +155,7 @@ def _indexed(folder: Folder, config: dict[str, Any]) -> Checkpoint:
         raise RblnQuantError(f"{index} has no weight_map from tensor names to files. Download it again.")
     files = sorted(set(places.values()))
     for file in files:
-        # Judged by name, since the files of a Hub snapshot are links that lead out of the folder.
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or "\\" in file or "\0" in file:
+        if not is_inside(file):
             raise RblnQuantError(f"{index} names {file}, which is outside the folder. Restore the model's own index.")
         if not folder.exists(file):
             raise RblnQuantError(f"{index} names {file}, which is missing. Download that file.")

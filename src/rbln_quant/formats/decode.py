@@ -1,12 +1,14 @@
 """Turn a stored matrix into codes and scales, a few rows at a time."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..errors import RblnQuantError
+from ..families import Adjustment
 from ..quant.packing import deinterleave, doubled_e2m1, unpack
 from ..quant.weight import QuantizedWeight, dense, widen
 from ..scheme import CODE_RANGE
@@ -24,11 +26,26 @@ def tiles(shape: tuple[int, ...]) -> list[range]:
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
+def _from_halves(rows: range, size: int) -> Tensor:
+    """The stored row behind each of these, where runs of `size` interleaved rows are sorted into two halves."""
+    wanted = torch.arange(rows.start, rows.stop)
+    within = wanted % size
+    return wanted - within + 2 * (within % (size // 2)) + within // (size // 2)
+
+
+def adjusted_bias(bias: Tensor, adjustment: Adjustment) -> Tensor:
+    if adjustment.interleaved_rows:
+        bias = bias[_from_halves(range(len(bias)), adjustment.interleaved_rows)]
+    return bias * adjustment.gain
+
+
 class Decoder:
     """Holds one matrix's scales, checked. Codes are read when asked for, unless they are stored transposed."""
 
     def __init__(self, folder: Path, linear: Linear) -> None:
-        self._folder, self._first, self.shape = folder, linear.rows.start, linear.shape
+        self._folder = folder
+        self._linear = linear
+        self.shape = linear.shape
         self.storage = storage = linear.storage
         self._words = read_tensor(folder, storage.codes.tensor) if storage.codes.transposed else None
         self._scale = self._read_scale(storage.scale) if storage.scale else None
@@ -109,7 +126,20 @@ class Decoder:
 
     def rows(self, rows: range) -> Tensor | QuantizedWeight:
         """Float rows as stored, or codes with their scales. Neither floats nor codes are yet known to be finite."""
-        start, stop = self._first + rows.start, self._first + rows.stop
+        size, gain = self._linear.adjustment.interleaved_rows, self._linear.adjustment.gain
+        if size:
+            covering = range(rows.start // size * size, math.ceil(rows.stop / size) * size)
+            stored = self._stored_rows(covering)[_from_halves(rows, size) - covering.start]
+        else:
+            stored = self._stored_rows(rows)
+        if gain == 1:
+            return stored
+        if isinstance(stored, QuantizedWeight):
+            return replace(stored, scale=stored.scale * gain)
+        return stored.float() * gain
+
+    def _stored_rows(self, rows: range) -> Tensor | QuantizedWeight:
+        start, stop = self._linear.rows.start + rows.start, self._linear.rows.start + rows.stop
         codes, (height, width) = self._codes(start, stop), self.storage.block_size
         if self._scale is None:
             return codes

@@ -1,10 +1,12 @@
-"""rbln_quant.json, the record of how an output folder was made. docs/output.md describes the fields."""
+"""rbln_quant.json, the record of how an output folder was made."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ..errors import RblnQuantError
+from ..results import Manifest
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target_for
 from .repository import Folder
 
 MANIFEST = "rbln_quant.json"
@@ -14,7 +16,7 @@ FORMAT_VERSION = 1
 _FIELDS = {"source": dict, "recipe": dict, "layers": dict, "notes": list, "quantization": dict | None}
 
 
-def read_manifest(folder: Folder) -> dict[str, Any] | None:
+def read_manifest(folder: Folder) -> Manifest | None:
     """The folder's manifest, or None if this tool did not write the folder."""
     if not folder.exists(MANIFEST):
         return None
@@ -27,12 +29,20 @@ def read_manifest(folder: Folder) -> dict[str, Any] | None:
     for key, kind in {"format_version": int, **_FIELDS}.items():
         if key not in manifest or not isinstance(manifest[key], kind):
             raise RblnQuantError(f"{where} has no valid {key}. Write the folder again with rbln-quant.")
-    return manifest
+    recipe = manifest["recipe"]
+    if str(recipe.get("sdk", DEFAULT_SDK)) not in SDKS or (recipe.get("layout") or DEFAULT_LAYOUT) not in LAYOUTS:
+        raise RblnQuantError(f"{where} names an SDK or a layout that this release does not know. Upgrade rbln-quant.")
+    return cast(Manifest, manifest)
 
 
-def local_manifest(path: Path) -> dict[str, Any] | None:
+def local_manifest(path: Path) -> Manifest | None:
     return read_manifest(Folder(path, str(path))) if path.is_dir() else None
 
 
-def write_json(path: Path, value: Any) -> None:
+def target_of(manifest: Manifest) -> Target:
+    recipe = manifest["recipe"]
+    return target_for(str(recipe.get("sdk", DEFAULT_SDK)), recipe.get("layout", DEFAULT_LAYOUT))
+
+
+def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -7,7 +7,7 @@ from ..errors import RblnQuantError, UsageError
 from .repository import hub_errors
 
 
-def check_push(repo: str | None, public: bool, overwrite: bool) -> None:
+def check_push(repo: str | None, *, public: bool, overwrite: bool) -> None:
     """Refuse, before the long work, a push that would fail, expose a model or replace one."""
     if repo is None:
         if public:
@@ -35,7 +35,7 @@ def check_push(repo: str | None, public: bool, overwrite: bool) -> None:
         raise RblnQuantError(f"{repo} already holds a model. Pass --overwrite to replace it, or name a new repository.")
 
 
-def push(folder: Path, repo: str, public: bool) -> str:
+def push(folder: Path, repo: str, *, public: bool) -> str:
     """Returns the repository's address. Old shards are deleted, since the vendor's loader reads every one it finds."""
     from huggingface_hub import HfApi
 
@@ -49,6 +49,8 @@ def push(folder: Path, repo: str, public: bool) -> str:
                 commit_message="Upload a model quantized with rbln-quant",
             )
     except (RblnQuantError, ValueError) as error:
-        again = shlex.join(["hf", "upload", repo, str(folder), *["--private"] * (not public)])
+        again = shlex.join(["hf", "upload", repo, str(folder)])
+        if not public:
+            again += " --private"
         raise RblnQuantError(f"{folder} is complete, but the upload failed: {error} To retry: {again}") from None
     return str(address)

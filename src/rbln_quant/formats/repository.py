@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import RblnQuantError
@@ -13,17 +13,25 @@ from ..errors import RblnQuantError
 # Kimi-K2's index, among the largest published, is about 12 MB.
 MAX_JSON_BYTES = 100_000_000
 LFS_POINTER = b"version https://git-lfs"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
-def parse_json(data: bytes, where: str) -> dict[str, Any]:
+def is_inside(file: str) -> bool:
+    """Judged by name, since the files of a Hub snapshot are links that lead out of the folder."""
+    path = PurePosixPath(file)
+    return not (path.is_absolute() or ".." in path.parts or "\\" in file or "\0" in file)
+
+
+def parse_json(data: bytes, where: str, kind: type = dict) -> Any:
     if data.startswith(LFS_POINTER):
         raise lfs_error(where)
     try:
         value = json.loads(data)  # given bytes, json finds the encoding and skips a BOM
     except (ValueError, RecursionError) as error:
         raise RblnQuantError(f"{where} is not valid JSON ({error}). Fix it or download it again.") from None
-    if not isinstance(value, dict):
-        raise RblnQuantError(f"{where} must hold a JSON object. Fix it or download it again.")
+    if not isinstance(value, kind):
+        expected = "object" if kind is dict else "list"
+        raise RblnQuantError(f"{where} must hold a JSON {expected}. Fix it or download it again.")
     return value
 
 
@@ -44,8 +52,9 @@ class Folder:
     def exists(self, file: str) -> bool:
         return (self.path / file).is_file()
 
-    def below(self, subfolder: str, suffix: str) -> list[str]:
-        return sorted(f"{subfolder}/{path.name}" for path in (self.path / subfolder).glob(f"*{suffix}"))
+    def below(self, subfolder: str) -> list[str]:
+        paths = (self.path / subfolder).rglob("*")
+        return sorted(path.relative_to(self.path).as_posix() for path in paths if not path.is_dir())
 
     def size(self, file: str) -> int:
         return (self.path / file).stat().st_size
@@ -55,12 +64,18 @@ class Folder:
             return os.pread(handle.fileno(), length, start)
 
     def json(self, file: str) -> dict[str, Any]:
+        return self._json(file, dict)
+
+    def json_list(self, file: str) -> list[object]:
+        return self._json(file, list)
+
+    def _json(self, file: str, kind: type) -> Any:
         size = self.size(file)
         if size > MAX_JSON_BYTES:
             raise RblnQuantError(
                 f"{self.where(file)} is {size} bytes, over the limit of {MAX_JSON_BYTES} for JSON. Download it again."
             )
-        return parse_json(self.read(file, 0, size), self.where(file))
+        return parse_json(self.read(file, 0, size), self.where(file), kind)
 
     def download(self, files: Iterable[str]) -> "Folder":
         return self
@@ -116,8 +131,8 @@ class HubRepository(Folder):
     def exists(self, file: str) -> bool:
         return file in self._sizes
 
-    def below(self, subfolder: str, suffix: str) -> list[str]:
-        return sorted(file for file in self._sizes if Path(file).parent == Path(subfolder) and file.endswith(suffix))
+    def below(self, subfolder: str) -> list[str]:
+        return sorted(file for file in self._sizes if PurePosixPath(subfolder) in PurePosixPath(file).parents)
 
     def _url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url
@@ -162,7 +177,11 @@ class HubRepository(Folder):
 
 
 def open_repository(
-    source: str | Path, revision: str | None = None, cache_dir: str | Path | None = None, local_files_only: bool = False
+    source: str | Path,
+    *,
+    revision: str | None = None,
+    cache_dir: str | Path | None = None,
+    local_files_only: bool = False,
 ) -> Folder:
     """A folder, the folder around a file, or else a Hub id."""
     name, path = str(source), Path(source).expanduser()

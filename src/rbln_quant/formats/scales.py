@@ -3,7 +3,7 @@
 import math
 
 from ..errors import RblnQuantError
-from ..families import ATTENTION, Feed, V, layer_prefix
+from ..families import Feed
 from .checkpoint import Checkpoint
 from .describe import Linear, Source
 from .header import TensorInfo
@@ -29,21 +29,25 @@ def has_input_offset(checkpoint: Checkpoint, linear: Linear) -> bool:
     return zero is not None and any(checkpoint.folder.read(zero.file, zero.offset, zero.size))
 
 
+def cached_blocks(source: Source) -> list[int]:
+    return [index for index, block in enumerate(source.architecture.blocks) if block.attention]
+
+
 def has_kv_scales(source: Source, index: int) -> bool:
-    return set("".join(x for x, _ in source.layers[index].kv)) == {"k", "v"}
+    return set("".join(x for x, _ in source.blocks[index].kv)) == {"k", "v"}
 
 
 def kv_scales(source: Source, index: int) -> tuple[float, float]:
     """A layer's K and V scale. A separate scale beats a shared one; several (one per head) give their maximum."""
     separate: dict[str, float] = {}
     shared: dict[str, float] = {}
-    for x, tensor in source.layers[index].kv:
+    for x, tensor in source.blocks[index].kv:
         values = _positive(source.checkpoint, tensor, _REMEASURE.format(flag="--kv-cache"))
         if x == "kv":
             shared = dict(zip("kv", values if len(values) == 2 else [max(values)] * 2, strict=True))
         elif separate.setdefault(x, max(values)) != max(values):
             raise RblnQuantError(
-                f"{layer_prefix(index)}{ATTENTION} has two different {x.upper()} scales, one in {tensor.name}. "
+                f"{source.architecture.names.block(index)} has two different {x.upper()} scales, one in {tensor.name}. "
                 + _REMEASURE.format(flag="--kv-cache")
             )
     found = shared | separate
@@ -56,16 +60,26 @@ def pre_scale(checkpoint: Checkpoint, linear: Linear) -> list[float] | None:
 
 def pre_scale_folds(source: Source, index: int, feed: Feed) -> bool:
     """Whether what feeds these linears can take over their pre-scale exactly."""
-    first, *others = (pre_scale(source.checkpoint, source.layers[index].projections[name]) for name in feed.readers)
+    first, *others = (pre_scale(source.checkpoint, source.blocks[index].linears[name]) for name in feed.readers)
     if first is None or any(other != first for other in others):
         return False
-    if feed.source != V:
+    attention = source.architecture.blocks[index].attention
+    if feed.through != "values" or attention is None:
         return True
     # Query heads that share a value head must ask the same of it.
-    architecture = source.architecture
-    size, sharing = architecture.head_dim, architecture.heads // architecture.kv_heads
+    size, sharing = attention.head_dim, attention.heads // attention.kv_heads
     heads = [first[start : start + size] for start in range(0, len(first), size)]
     return all(head == heads[number - number % sharing] for number, head in enumerate(heads))
+
+
+def check_carried(source: Source, *, inputs: bool, cache: bool) -> None:
+    """Read, and so check, the input scales and the KV scales that will be used as they are."""
+    if inputs:
+        for _, linear in source.projections():
+            input_scale(source.checkpoint, linear)
+    if cache:
+        for index in cached_blocks(source):
+            kv_scales(source, index)
 
 
 def check_stray_biases(source: Source) -> None:

@@ -84,6 +84,9 @@ class Inputs:
     dtype: str  # fp8, int8, or a name for something that the NPU lacks
     dynamic: bool = False
 
+    def __str__(self) -> str:
+        return f"{'dynamic' if self.dynamic else 'static'} {self.dtype}"
+
 
 def contradiction(tensor: TensorInfo, expected: str) -> RblnQuantError:
     return RblnQuantError(
@@ -103,15 +106,23 @@ def expect(tensor: TensorInfo, shape: Shape, dtypes: Sequence[str] = FLOAT_DTYPE
 class Module:
     """The tensors below one module's name. Each is taken out of `pool` once understood, so leftovers show."""
 
-    def __init__(self, name: str, shape: Shape, pool: dict[str, TensorInfo]) -> None:
-        self.name, self.shape, self._pool = name, shape, pool
+    def __init__(self, name: str, shape: Shape, pool: dict[str, TensorInfo], *, kind: str = "Linear") -> None:
+        self._prefix = name
+        self._pool = pool
+        self.shape = shape
+        self.kind = kind  # its class in torch
+        weight = self.peek("weight", "qweight", "weight_packed")
+        self.name = weight.name.rpartition(".")[0] if weight else name  # as the producer's config knows it
+
+    def _key(self, spellings: Sequence[str]) -> str:
+        keys = [f"{self._prefix}.{spelling}" for spelling in spellings]
+        return next((key for key in keys if key in self._pool), keys[0])
 
     def peek(self, *spellings: str) -> TensorInfo | None:
-        return next((found for s in spellings if (found := self._pool.get(f"{self.name}.{s}"))), None)
+        return self._pool.get(self._key(spellings))
 
     def take(self, *spellings: str) -> TensorInfo | None:
-        found = self.peek(*spellings)
-        return self._pool.pop(found.name) if found else None
+        return self._pool.pop(self._key(spellings), None)
 
     def need(self, *spellings: str) -> TensorInfo:
         found = self.take(*spellings)

@@ -2,12 +2,15 @@
 
 import math
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ResumableError
 from ..formats.decode import TILE_VALUES
-from ..planning.layout import Layout
+from ..formats.describe import Linear
+from ..planning import Plan
+from ..planning.steps import Solve
 from ..sizes import format_size
 
 _LIBRARIES = 450_000_000  # Python, torch and numba, as measured
@@ -15,12 +18,12 @@ _TRANSFORMERS = 300_000_000
 _BATCH_TOKENS = 2048
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     working: int  # memory that cannot be spilled
-    states: int  # hidden states held in memory
-    spilled: int
-    saved: int  # on disk, for resuming
+    states: int = 0  # hidden states held in memory
+    spilled: int = 0
+    saved: int = 0  # on disk, for resuming
     output: int
 
     @property
@@ -32,25 +35,30 @@ class Estimate:
         return f"about {format_size(self.working + self.states)} of memory and {format_size(self.disk)} of disk{spill}"
 
 
-def estimate(layout: Layout, tokens: int, ranks: int, threads: int, max_memory: int) -> Estimate:
+def _values(linears: Iterable[Linear]) -> int:
+    return sum(math.prod(linear.shape) for linear in linears)
+
+
+def estimate(plan: Plan, *, tokens: int, ranks: int, threads: int, max_memory: int) -> Estimate:
     """Memory is for one rank, disk for the whole job."""
-    plan, architecture = layout.plan, layout.plan.source.architecture
-    linears = plan.source.layers[0].projections.values()
+    architecture = plan.source.architecture
+    linears = max((block.linears.values() for block in plan.source.blocks), key=_values)
     whole = max((x.storage.codes.tensor.size for x in linears if x.storage.codes.transposed), default=0)
     working = _LIBRARIES + whole + threads * TILE_VALUES * 8
     if not plan.needs_data:
-        return Estimate(working, 0, 0, 0, layout.size)
+        return Estimate(working=working, output=plan.output.size)
 
     hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
-    weights = sum(math.prod(linear.shape) for linear in linears)
+    weights = _values(linears)
     working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * _BATCH_TOKENS)
     streams, width = 1, hidden
-    if plan.fits:  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved
+    if plan.step(Solve):  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved
         working += 4 * (2 * weights + 5 * widest**2 + 8 * widest * hidden)
-        streams, width = 2, 3 * hidden + widest
+        streams, width = 2, max(7 * hidden, 4 * hidden + widest)
     states = 4 * width * math.ceil(tokens / ranks)
     held = min(states, max(0, max_memory - working))
-    return Estimate(working, held, (states - held) * ranks, 2 * 4 * streams * hidden * tokens, layout.size)
+    saved = 2 * 4 * streams * hidden * tokens
+    return Estimate(working=working, states=held, spilled=(states - held) * ranks, saved=saved, output=plan.output.size)
 
 
 def check_disk(folder: Path, needed: int) -> None:

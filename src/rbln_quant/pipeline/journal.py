@@ -12,16 +12,17 @@ import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..formats.header import read_header
+from ..formats.output import Output
 from ..formats.reader import read_tensor
 from ..formats.repository import Folder
 from ..formats.staging import Staging, sync
 from ..formats.writer import ShardWriter
-from ..planning.layout import Layout
+from ..planning import Plan
+from ..results import BlockRecord
 from ..version import __version__
 
 if TYPE_CHECKING:
@@ -30,15 +31,16 @@ if TYPE_CHECKING:
 _JOB = "job.json"
 
 
-def job_of(layout: Layout, data: Mapping[str, Any] | None) -> dict[str, Any]:
+def fingerprint(plan: Plan, data: object) -> dict[str, str]:
     """Everything that the output's bytes depend on. Weights are known by their files' sizes and times."""
-    plan, checkpoint = layout.plan, layout.plan.source.checkpoint
+    checkpoint = plan.source.checkpoint
     stats = {file: (checkpoint.folder.path / file).stat() for file in checkpoint.shards}
     # A Hub commit names its content, and each machine downloads it at another time.
     files = checkpoint.folder.revision or {file: [stat.st_size, stat.st_mtime_ns] for file, stat in stats.items()}
     places = [[name, tensor.file, tensor.offset] for name, tensor in checkpoint.tensors.items()]
     source = [files, checkpoint.config, plan.source.producer.settings, places]
-    parts = {"source": source, "recipe": asdict(plan.recipe), "data": data, "release of rbln-quant": __version__}
+    recipe = [plan.recipe(), [step.record() for step in plan.steps]]
+    parts = {"source": source, "recipe": recipe, "data": data, "release of rbln-quant": __version__}
     return {name: _digest(value) for name, value in parts.items()}
 
 
@@ -49,8 +51,11 @@ def _digest(value: Any) -> str:
 class Journal:
     """Shards are synced and recorded on a background thread, while the next one is computed."""
 
-    def __init__(self, staging: Staging, layout: Layout, job: dict[str, Any], rank: int) -> None:
-        self._staging, self._layout, self._job, self._rank = staging, layout, job, rank
+    def __init__(self, staging: Staging, output: Output, *, job: dict[str, str], rank: int) -> None:
+        self._staging = staging
+        self._planned = output
+        self._job = job
+        self._rank = rank
         self.root = staging.root / _digest(job)
         self.output, self.states = self.root / "output", self.root / "states"
         self.scratch = self.root / "scratch" / str(rank)
@@ -79,10 +84,10 @@ class Journal:
         return self.root / "records" / f"{shard}.json"
 
     def has(self, shard: int) -> bool:
-        return self._record_path(shard).exists() and (self.output / self._layout.file(shard)).exists()
+        return self._record_path(shard).exists() and (self.output / self._planned.file(shard)).exists()
 
-    def record(self, shard: int) -> dict[str, Any]:
-        return json.loads(self._record_path(shard).read_bytes())
+    def records(self) -> list[BlockRecord]:
+        return [json.loads(self._record_path(shard).read_bytes()) for shard in range(self._planned.shards)]
 
     def _commit(self, *moves: tuple[Path, Path]) -> None:
         def move() -> None:
@@ -90,10 +95,10 @@ class Journal:
                 sync(written)
                 written.replace(place)
 
-        self.settle(leave=2)
+        self.flush(leave=2)
         self._pending.append(self._thread.submit(move))
 
-    def settle(self, leave: int = 0) -> None:
+    def flush(self, leave: int = 0) -> None:
         """Wait until no more than `leave` commits are under way."""
         while len(self._pending) > leave:
             self._pending.pop(0).result()
@@ -102,10 +107,10 @@ class Journal:
         self._thread.shutdown()
 
     @contextmanager
-    def shard(self, shard: int) -> Iterator[tuple[ShardWriter, dict[str, Any]]]:
-        """A writer to fill, and a dict for the shard's record."""
-        file, record = self._layout.file(shard), dict[str, Any]()
-        writer = ShardWriter(self.scratch / file, self._layout.tensors(shard))
+    def shard(self, shard: int) -> Iterator[tuple[ShardWriter, BlockRecord]]:
+        """A writer to fill, and the shard's record."""
+        file, record = self._planned.file(shard), BlockRecord(layers={}, kv_cache={})
+        writer = ShardWriter(self.scratch / file, self._planned.tensors(shard))
         yield writer, record
         writer.check_complete()
         note = self.scratch / f"{shard}.json"
@@ -117,13 +122,13 @@ class Journal:
 
     def layers_calibrated(self, ranks: int) -> int:
         """How many layers are written, with every rank's hidden states saved after the last of them."""
-        layers = len(self._layout.plan.source.layers)
+        layers = len(self._planned.source.blocks)
         written = next((layer for layer in range(layers) if not self.has(layer)), layers)
         saved = (n for n in range(written, 0, -1) if all(self._state_path(n - 1, r).exists() for r in range(ranks)))
         return next(saved, 0)
 
     def save_states(self, layer: int, streams: Mapping[str, "States"]) -> None:
-        """Call once every rank has settled the layer before, whose states are the ones to fall back on."""
+        """Call once every rank has flushed the layer before, whose states are the ones to fall back on."""
         self._state_path(layer - 2, self._rank).unlink(missing_ok=True)
         path = self.scratch / f"states-{layer}"
         shapes = {

@@ -1,90 +1,69 @@
-"""The pipeline's driver. `convert`, `quantize` and `calibrate` differ only in their recipe."""
+"""The pipeline's driver: read each block, take the plan's steps, and write it."""
 
 import errno
-import os
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from ..calibrate.transforms import OuterMaps
 from ..errors import RblnQuantError, ResumableError
-from ..families import HEAD
 from ..formats.manifest import local_manifest
-from ..formats.reader import read_floats
 from ..formats.staging import Staging, check_output
 from ..planning import Plan
-from ..planning.layout import Layout
 from ..progress import log, track
-from ..runtime.block import read_layer, read_table
+from ..results import Manifest
+from ..runtime.block import Block
 from ..runtime.device import resolve_device
-from ..runtime.ranks import Ranks, assemble, local_device
+from ..runtime.ranks import Ranks, join_ranks, local_device
+from ..runtime.reading import read_planned_block
+from ..runtime.states import Store
 from .estimate import check_disk, estimate
 from .finish import finish
-from .journal import Journal, job_of
-from .shards import write_floats, write_layer
+from .journal import Journal, fingerprint
+from .shards import thread_count, write_block, write_outer_shard
 
 if TYPE_CHECKING:
     from ..calibrate.calibration import Calibration
 
-_MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a tile
-
-
-def _threads() -> int:
-    """More than the cores, so that those stay busy while some threads wait for the disk."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 3, _MOST_THREADS)
-
 
 @contextmanager
-def _tile_pool() -> Iterator[Executor]:
-    """Threads that each run torch single-threaded, as the tiles are the parallelism."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(_threads())
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(before)
-
-
-@contextmanager
-def _full_disk(output: Path) -> Iterator[None]:
+def _full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise ResumableError(
-            f"The disk is full ({error.strerror}) while writing {output}. Any finished layers are kept in "
-            f"{Staging(output).root}: free some space and run the same command to continue."
+            f"The disk is full ({error.strerror}) while writing {folder}. Any finished layers are kept in "
+            f"{Staging(folder).root}: free some space and run the same command to continue."
         ) from error
 
 
 def run_pipeline(
-    plan: Plan, output: Path, overwrite: bool, device: str | None, memory: int
-) -> tuple[dict[str, Any], bool]:
+    plan: Plan, folder: Path, *, overwrite: bool, device: str | None, memory: int
+) -> tuple[Manifest, bool]:
     """Write the output folder. Returns its manifest, and whether this process led the job."""
-    layout, staging, target = Layout(plan), Staging(output), local_device(resolve_device(device))
+    staging, processor = Staging(folder), local_device(resolve_device(device))
     samples = None
     if plan.needs_data:
-        from ..data.windows import load_samples
+        from ..data.windows import load_samples  # which imports transformers
 
-        samples = load_samples(plan)
+        samples = load_samples(plan.source, plan.options, plan.effort)
     data = samples.summary() if samples else None
 
-    with _full_disk(output), assemble(target) as ranks, ExitStack() as stack, torch.no_grad():
+    with _full_disk(folder), join_ranks(processor) as ranks, ExitStack() as stack, torch.no_grad():
         if samples and len(samples.sequences) < ranks.size:
             raise RblnQuantError(f"{ranks.size} ranks need at least as many samples: raise --samples.")
         if ranks.leads:
             stack.enter_context(staging.held(resumable=True))
-            check_output(output, None, overwrite)
-        job = job_of(layout, data and data | {"ranks": ranks.size, "device": target.type})
-        journal = stack.enter_context(closing(Journal(staging, layout, job, ranks.rank)))
-        needs = estimate(layout, samples.tokens if samples else 0, ranks.size, _threads(), memory)
+            check_output(folder, None, overwrite)
+        job = fingerprint(plan, data and {**data, "ranks": ranks.size, "device": processor.type})
+        journal = stack.enter_context(closing(Journal(staging, plan.output, job=job, rank=ranks.rank)))
+        tokens = samples.tokens if samples else 0
+        needs = estimate(plan, tokens=tokens, ranks=ranks.size, threads=thread_count(), max_memory=memory)
         if ranks.leads:
             if changed := journal.start(ranks.size):
                 log.warning("Starting afresh: the %s changed since the unfinished run.", " and the ".join(changed))
@@ -102,16 +81,19 @@ def run_pipeline(
         if samples:
             from ..calibrate.calibration import Calibration
 
-            _calibrate(Calibration(plan, samples, ranks, target, journal.scratch, needs.states), layout, journal, ranks)
+            store = Store(journal.scratch / "spilled", needs.states, processor)
+            _with_data(plan, Calibration(plan, samples, ranks=ranks, store=store), journal=journal, ranks=ranks)
         else:
-            _convert(layout, journal, ranks)
-        journal.settle()
+            _without_data(plan, journal, ranks)
+        journal.flush()
         ranks.wait()
         if ranks.leads:
-            finish(journal.output, layout, [journal.record(shard) for shard in range(layout.shards)], data)
+            finish(journal.output, plan, records=journal.records(), data=data)
             staging.publish(journal.output, overwrite)
         ranks.wait()
-    return local_manifest(output) or {}, ranks.leads
+    manifest = local_manifest(folder)
+    assert manifest
+    return manifest, ranks.leads
 
 
 def _announce_resume(done: int, total: int, ranks: Ranks) -> None:
@@ -119,50 +101,50 @@ def _announce_resume(done: int, total: int, ranks: Ranks) -> None:
         log.warning("Resuming: %d of %d layers were already finished.", done, total)
 
 
-def _write_table(layout: Layout, journal: Journal, shard: int, calibration: "Calibration | None" = None) -> None:
-    source, name = layout.plan.source, layout.table(shard)
-    assert name
-    with journal.shard(shard) as (writer, _), _tile_pool() as pool:
-        write_floats(writer, pool, name, read_table(source, name), calibration.row_map(name) if calibration else None)
-        for key, tensor in source.vectors.items() if name == HEAD else ():
-            norm = read_floats(source.checkpoint.folder.path, tensor)
-            writer.put(key, calibration.final_norm(norm) if calibration else norm)
+def _write_block(plan: Plan, journal: Journal, block: Block) -> None:
+    with journal.shard(block.index) as (writer, record):
+        write_block(writer, plan, block, record)
 
 
-def _convert(layout: Layout, journal: Journal, ranks: Ranks) -> None:
-    """Without data the shards are independent, so the ranks take them in turn."""
-    layers = len(layout.plan.source.layers)
-    waiting = [shard for shard in range(layout.shards) if not journal.has(shard)]
-    _announce_resume(layers - sum(shard < layers for shard in waiting), layers, ranks)
+def _write_outer_shard(plan: Plan, journal: Journal, shard: int, maps: OuterMaps) -> None:
+    with journal.shard(shard) as (writer, _):
+        write_outer_shard(writer, plan.output, shard, maps)
+
+
+def _without_data(plan: Plan, journal: Journal, ranks: Ranks) -> None:
+    """The shards are independent, so the ranks take them in turn."""
+    blocks = len(plan.source.blocks)
+    waiting = [shard for shard in range(plan.output.shards) if not journal.has(shard)]
+    _announce_resume(blocks - sum(shard < blocks for shard in waiting), blocks, ranks)
     ranks.wait()  # every rank has seen the same list
     for start in track(range(0, len(waiting), ranks.size), "Writing", unit="step", show=ranks.leads):
-        for shard in waiting[start : start + ranks.size][ranks.rank : ranks.rank + 1]:
-            if layout.table(shard):
-                _write_table(layout, journal, shard)
-                continue
-            with journal.shard(shard) as (writer, record), _tile_pool() as pool:
-                record |= write_layer(writer, pool, layout, read_layer(layout.plan, shard))
+        if start + ranks.rank < len(waiting):
+            shard = waiting[start + ranks.rank]
+            if shard < blocks:
+                _write_block(plan, journal, read_planned_block(plan, shard))
+            else:
+                _write_outer_shard(plan, journal, shard, OuterMaps())
         ranks.wait()
 
 
-def _calibrate(calibration: "Calibration", layout: Layout, journal: Journal, ranks: Ranks) -> None:
-    """With data each layer needs the one before, so the ranks share its samples and solves, and rank 0 writes."""
-    layers, done = len(layout.plan.source.layers), journal.layers_calibrated(ranks.size)
-    _announce_resume(done, layers, ranks)
+def _with_data(plan: Plan, calibration: "Calibration", *, journal: Journal, ranks: Ranks) -> None:
+    """Each block needs the one before, so the ranks share its samples and solves, and rank 0 writes."""
+    blocks, done = len(plan.source.blocks), journal.layers_calibrated(ranks.size)
+    _announce_resume(done, blocks, ranks)
     ranks.wait()
     if done:
         journal.load_states(done - 1, calibration.streams)
     else:
         calibration.embed()
-    for index in track(range(done, layers), "Calibrating", show=ranks.leads):
-        layer = read_layer(layout.plan, index)
-        calibration.process(layer)
-        journal.settle()
+    for index in track(range(done, blocks), "Calibrating", show=ranks.leads):
+        block = read_planned_block(plan, index)
+        calibration.process(block)
+        journal.flush()
         ranks.wait()
         if ranks.leads:
-            with journal.shard(index) as (writer, record), _tile_pool() as pool:
-                record |= write_layer(writer, pool, layout, layer)
+            _write_block(plan, journal, block)
         journal.save_states(index, calibration.streams)
-    calibration.conclude()
-    for shard in range(layers, layout.shards) if ranks.leads else ():
-        _write_table(layout, journal, shard, calibration)
+    maps = calibration.conclude()
+    if ranks.leads:
+        for shard in range(blocks, plan.output.shards):
+            _write_outer_shard(plan, journal, shard, maps)

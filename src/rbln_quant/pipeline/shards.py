@@ -1,93 +1,166 @@
 """Round and write one shard, a tile of rows at a time, on several threads."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
-from functools import partial
-from typing import Any
+import os
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from ..families import ATTENTION, layer_prefix
+from ..calibrate.transforms import OuterMaps
 from ..formats.decode import tiles
-from ..formats.reader import finite
+from ..formats.output import Output
+from ..formats.reader import finite, read_tensor
 from ..formats.writer import ShardWriter
-from ..planning.layout import Layout
-from ..planning.weights import FLOAT
+from ..planning import Plan
+from ..quant.matmul import product
 from ..quant.packing import pack
-from ..runtime.block import Layer, Projection, significant
-from ..scheme import BITS, CODE_RANGE
+from ..quant.weight import QuantizedWeight
+from ..results import BlockRecord, ProjectionRecord, Range, significant
+from ..runtime.block import Block, Projection
+from ..runtime.reading import read_final_norm
+from ..runtime.rounder import Rounder, relative_error
+from ..runtime.weights import RowReader, StoredWeight, stored_weight
+from ..scheme import BITS, CODE_RANGE, FLOAT
 
-RowMap = Callable[[Tensor], Tensor]
-
-
-def _copy_tile(writer: ShardWriter, key: str, matrix: Projection, change: RowMap | None, rows: range) -> None:
-    """Rows that stay in float. If nothing changes them they are checked and copied without being decoded."""
-    storage = matrix.decoder.storage
-    if change or storage.dtype != "float" or matrix.column_gain is not None or matrix.row_gain is not None:
-        values = matrix.floats(rows)
-        writer.put(key, change(values) if change else values, rows.start)
-    else:
-        stored = matrix.decoder.rows(rows)
-        assert isinstance(stored, Tensor)
-        writer.put(key, finite(stored, storage.codes.tensor), rows.start)
+_MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a tile
 
 
-def write_floats(writer: ShardWriter, pool: Executor, name: str, matrix: Projection, change: RowMap | None) -> None:
-    matrix.prepare()
-    list(pool.map(partial(_copy_tile, writer, f"{name}.weight", matrix, change), tiles(matrix.shape)))
-    matrix.release()
+def thread_count() -> int:
+    """More than the cores, so that those stay busy while some threads wait for the disk."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 3, _MOST_THREADS)
 
 
-def _write_codes(writer: ShardWriter, pool: Executor, layout: Layout, name: str, projection: Projection) -> None:
-    grid = layout.plan.grid
-
-    def write_tile(rows: range) -> tuple[Tensor, Tensor | None]:
-        weight, sums = projection.encoded(rows)
-        codes = pack(weight.codes, BITS[grid.dtype]) if layout.packed else weight.codes
-        writer.put(layout.codes_key(name), codes, rows.start)
-        return weight.scale, sums
-
-    projection.prepare()
-    scales, sums = zip(*pool.map(write_tile, tiles(projection.shape)), strict=True)
-    projection.note_error(list(sums))
-    projection.release()
-
-    height = projection.shape[0] if grid.per_tensor else grid.block_size[0] if grid.block_size else 1
-    scale = torch.cat(scales)
-    if not torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)]):
-        raise AssertionError(f"the scales of {name} are not {grid}")
-    for key in layout.scale_keys(name):
-        writer.put(key, scale[::height])
-    if layout.packed:
-        writer.put(f"{name}.weight_shape", torch.tensor(projection.shape))
-    if projection.input_scale is not None:
-        writer.put(f"{name}.input_scale", torch.tensor(projection.input_scale))
+@contextmanager
+def _tile_pool() -> Iterator[Executor]:
+    """Threads that each run torch single-threaded, as the tiles are the parallelism."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(thread_count())
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)
 
 
-def write_layer(writer: ShardWriter, pool: Executor, layout: Layout, layer: Layer) -> dict[str, Any]:
-    """Returns the layer's part of the manifest."""
-    plan, prefix = layout.plan, layer_prefix(layer.index)
-    for projection in layer.projections.values():
-        if projection.input_scale is not None:
-            limit = projection.input_scale * CODE_RANGE[plan.scheme.activations][1]
-            projection.record.setdefault("input", {"limit": significant(limit)})
-    ranges = {
-        x: layer.kv_record.get(x) or {"limit": significant(scale * CODE_RANGE["fp8"][1])}
-        for x, scale in zip("kv", layer.kv_scales or (), strict=False)
-    }
-    for feed in plan.folded_feeds:
-        layer.fold_input_scale(feed)
+def _write_floats(
+    writer: ShardWriter, pool: Executor, *, name: str, weight: StoredWeight, row_map: Tensor | None = None
+) -> None:
+    """A matrix that stays in float. If nothing changes its rows they are checked and copied without being decoded."""
+    reader = RowReader(weight)
+    unchanged = row_map is None and weight.column_gain is None and weight.row_gain is None
 
-    for name, projection in layer.projections.items():
-        if projection.treatment == FLOAT:
-            write_floats(writer, pool, prefix + name, projection, None)
-            projection.note_error([])
+    def write_tile(rows: range) -> None:
+        if unchanged and not weight.linear.quantized:
+            values = reader.decoder.rows(rows)
+            assert isinstance(values, Tensor)
+            values = finite(values, weight.linear.storage.codes.tensor)
         else:
-            _write_codes(writer, pool, layout, prefix + name, projection)
-    for name, vector in layer.vectors.items():
-        writer.put(prefix + name, vector)
-    for key, scale in zip(layout.kv_keys(), layer.kv_scales or (), strict=False):
-        writer.put(prefix + key, torch.tensor(scale))
-    records = {prefix + name: p.record for name, p in layer.projections.items() if prefix + name in plan.treatments}
-    return {"layers": records, "kv_cache": {prefix + ATTENTION: ranges} if ranges else {}}
+            values = reader.floats(rows)
+        writer.put(f"{name}.weight", values if row_map is None else product(values, row_map), rows.start)
+
+    list(pool.map(write_tile, tiles(reader.shape)))
+
+
+def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: Block, name: str) -> None:
+    grid, projection, shape = output.grid, block.projections[name], block.spec.linears[name].shape
+    keys = output.keys(block.full_name(name), shape)
+
+    def write_codes(codes: Tensor, first_row: int) -> None:
+        writer.put(keys.codes, pack(codes, BITS[grid.dtype]) if keys.unpacked_shape else codes, first_row)
+
+    if isinstance(projection.weight, QuantizedWeight):
+        write_codes(projection.weight.codes, 0)
+        scale = projection.weight.scale
+    else:
+        assert isinstance(projection.weight, StoredWeight)
+        rounder = Rounder(projection.weight, grid, projection.treatment)
+
+        def write_tile(rows: range) -> tuple[Tensor, Tensor]:
+            weight, sums = rounder.rows(rows)
+            write_codes(weight.codes, rows.start)
+            return weight.scale, sums
+
+        scales, sums = zip(*pool.map(write_tile, tiles(shape)), strict=True)
+        scale, projection.error = torch.cat(scales), relative_error(sums)
+
+    height = grid.block_size[0] if grid.block_size else 1  # of the rows that share a scale
+    if grid.per_tensor:
+        height = shape[0]
+    if not torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)]):
+        raise AssertionError(f"the scales of {keys.codes} are not {grid}")
+    for key in keys.scales:
+        writer.put(key, scale[::height])
+    if keys.unpacked_shape:
+        writer.put(keys.unpacked_shape, torch.tensor(shape))
+    if projection.input_scale is not None:
+        writer.put(keys.input_scale, torch.tensor(projection.input_scale))
+
+
+def _note_carried_ranges(block: Block, activations: str) -> None:
+    """A scale that was not measured here still says how large a value it holds."""
+    for projection in block.projections.values():
+        if projection.input_scale is not None and projection.input_range is None:
+            projection.input_range = Range(limit=significant(projection.input_scale * CODE_RANGE[activations][1]))
+    if block.kv_scales and not block.kv_ranges:
+        for cached, scale in zip("kv", block.kv_scales, strict=True):
+            block.kv_ranges[cached] = Range(limit=significant(scale * CODE_RANGE["fp8"][1]))
+
+
+def _record(projection: Projection, stored_as: str) -> ProjectionRecord:
+    record = ProjectionRecord(source=stored_as, treatment=projection.treatment, error=projection.error)
+    if projection.input_range:
+        record["input"] = projection.input_range
+    if projection.folded_input_scale:
+        record["folded_input_scale"] = projection.folded_input_scale
+    if projection.damping:
+        record["damping"] = projection.damping
+    return record
+
+
+def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockRecord) -> None:
+    """Also fills in `record`, the block's part of the manifest."""
+    _note_carried_ranges(block, plan.scheme.activations)
+    for feed in plan.folded_feeds(block.spec):
+        block.fold_input_scale(feed)
+
+    with _tile_pool() as pool:
+        for name, projection in block.projections.items():
+            if projection.treatment == FLOAT:
+                assert isinstance(projection.weight, StoredWeight)
+                _write_floats(writer, pool, name=block.full_name(name), weight=projection.weight)
+            else:
+                _write_codes(writer, pool, output=plan.output, block=block, name=name)
+    for name, vector in block.vectors.items():
+        writer.put(block.full_name(name), vector)
+    if block.kv_scales and block.spec.attention:
+        attention = block.full_name(block.spec.attention.module)
+        for key, scale in zip(plan.output.target.cache_keys(attention), block.kv_scales, strict=True):
+            writer.put(key, torch.tensor(scale))
+        record["kv_cache"][attention] = block.kv_ranges
+
+    stored = plan.source.blocks[block.index].linears
+    for name in block.spec.projections:
+        record["layers"][block.full_name(name)] = _record(block.projections[name], str(stored[name].storage))
+
+
+def write_outer_shard(writer: ShardWriter, output: Output, shard: int, maps: OuterMaps) -> None:
+    """The embedding's shard, or the last one."""
+    source, spec, names = output.source, output.source.architecture.spec, output.source.architecture.names
+    table, row_map = (names.embedding, maps.rotation) if shard == output.embedding_shard else (names.head, maps.head)
+    if table:
+        with _tile_pool() as pool:
+            _write_floats(writer, pool, name=table, weight=stored_weight(source, source.tables[table]), row_map=row_map)
+    if shard == output.embedding_shard:
+        return
+
+    norm = read_final_norm(source)
+    writer.put(f"{names.final_norm}.weight", norm if maps.head is None else torch.full_like(norm, 1 - spec.norm_offset))
+    for name, tensor in source.passed_through.items():
+        values = finite(read_tensor(source.checkpoint.folder.path, tensor), tensor)
+        if maps.rotation is not None and name.rpartition(".")[0] in spec.stream_writers:
+            values = maps.rotation @ values.float()
+        writer.put(name, values)

@@ -1,6 +1,7 @@
 """Decide what happens to every tensor, and raise every foreseeable error, before the long work starts."""
 
-from .as_stored import plan_as_stored
-from .plan import Plan, make_plan
+from .plan import Plan
+from .planner import make_plan
+from .presets import CALIBRATE, CONVERT, QUANTIZE, Preset
 
-__all__ = ["Plan", "make_plan", "plan_as_stored"]
+__all__ = ["CALIBRATE", "CONVERT", "QUANTIZE", "Plan", "Preset", "make_plan"]

@@ -2,76 +2,85 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ..errors import some
-from ..families import EMBEDDING, HEAD, layer_prefix
 from ..formats import scales
 from ..formats.checkpoint import CARD, CONFIG, INDEX
 from ..formats.manifest import EVALUATION, MANIFEST
 from ..formats.producers import SETTINGS_FILES
-from .weights import CARRIED, FITTED, RESCALED, ROUNDED
-
-if TYPE_CHECKING:
-    from .plan import Plan
+from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
+from ..scheme import CARRIED, FITTED, RESCALED, ROUNDED
+from . import steps
+from .methods import rotation_obstacle
+from .plan import Plan
 
 _VERBS = {ROUNDED: "rounded to", RESCALED: "moved by value to", FITTED: "fitted to"}
 
 
-def weight_notes(plan: "Plan", errors: dict[str, float] | None = None) -> Iterator[str]:
+def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator[str]:
     """One note for each kind of lossy change, with its error once that is measured."""
     groups = defaultdict(list)
     for name, linear in plan.source.projections():
-        if plan.treatments[name] in _VERBS:
-            groups[str(linear.storage), linear.quantized, plan.treatments[name]].append(name)
-    for (stored, quantized, how), names in groups.items():
-        left = plan.source.quantized and not quantized
-        subject = f"{some(names)}, left in {stored} by the producer," if left else f"{len(names)} {stored} projections"
-        text = f"{subject} {'is' if left and len(names) == 1 else 'are'} {_VERBS[how]} {plan.grid}"
-        text += " like the rest: the SDK has no ignore list" * (left and plan.recipe.layout == "optimum")
+        if plan.output.treatments[name] in _VERBS:
+            groups[str(linear.storage), linear.quantized, plan.output.treatments[name]].append(name)
+    for (stored, quantized, treatment), names in groups.items():
+        change = f"{_VERBS[treatment]} {plan.grid}"
+        text = f"{len(names)} {stored} projections are {change}"
+        if plan.source.quantized and not quantized:
+            text = f"{some(names)}, left in {stored} by the producer, {'is' if len(names) == 1 else 'are'} {change}"
+            if not plan.output.target.has_ignore_list:
+                text += " like the rest: the SDK has no ignore list"
         if errors:
-            mean, worst = sum(errors[name] for name in names) / len(names), max(errors[name] for name in names)
-            text += f" ({'output' if how == FITTED else 'weight'} error {mean:.2%} on average, {worst:.2%} at worst)"
+            found = [errors[name] for name in names]
+            kind = "output" if treatment == FITTED else "weight"
+            text += f" ({kind} error {sum(found) / len(found):.2%} on average, {max(found):.2%} at worst)"
         yield text + "."
 
 
-def plan_notes(plan: "Plan") -> Iterator[str]:
-    yield from _structure_notes(plan)
+def plan_notes(plan: Plan) -> Iterator[str]:
+    yield from _source_notes(plan)
+    yield from plan.output.target.notes(plan.output.contents)
+    yield from _method_notes(plan)
     yield from _scale_notes(plan)
+    if plan.source.checkpoint.local:
+        yield from _carried_input_notes(plan)
+        yield from _carried_cache_notes(plan)
+        yield from _tokenizer_notes(plan)
     yield from _dropped_notes(plan)
 
 
-def _structure_notes(plan: "Plan") -> Iterator[str]:
+def _source_notes(plan: Plan) -> Iterator[str]:
     source, architecture = plan.source, plan.source.architecture
     if source.producer.format != "float" and not source.producer.settings:
         yield "There is no quantization config: the format was read from the tensors' names, dtypes and shapes."
     if source.producer.settings and not source.quantized:
         yield "The config describes quantization, but every projection is stored in float."
-    if source.tables[HEAD] is source.tables[EMBEDDING]:
-        yield "The tied lm_head is written out as its own tensor, since the SDK never ties it."
-    elif architecture.tied:
-        yield "The config ties the embeddings, but the checkpoint has its own lm_head.weight, which is used."
-    others = source.tables | {layer_prefix(i) + n: r for i, x in enumerate(source.layers) for n, r in x.routers.items()}
-    if decoded := [name for name, linear in others.items() if linear.quantized]:
+    if source.tied_head:
+        yield f"The tied {architecture.names.head} is written out as its own tensor, since the SDK never ties it."
+    elif architecture.tied and not architecture.headless:
+        head = architecture.names.head
+        yield f"The config ties the embeddings, but the checkpoint has its own {head}.weight, which is used."
+    if decoded := [name for name, linear in [*source.tables.items(), *source.routers()] if linear.quantized]:
         yield f"Decoded to float32, since only projections may be quantized: {some(decoded)}."
-    if architecture.family.fused:
-        yield f"The fused projections are split, and the model is relabelled as an equal {plan.labels['model_type']}."
-    if architecture.config.get("attn_logit_softcapping") and plan.recipe.layout == "optimum":
-        yield "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
-    if architecture.family.experts and plan.grid.dtype != "fp8":
-        yield (
-            "vllm-rbln 0.12.0 has no kernel of its own for integer experts: this folder suits vLLM on GPUs, "
-            "and may not load on an NPU."
-        )
-    if plan.grid.dtype == "int4" and ROUNDED in plan.treatments.values() and plan.effort == "fast":
+    if relabelling := architecture.relabelling:
+        yield f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}."
+    if architecture.headless and source.checkpoint.config.get("architectures") != [architecture.class_name]:
+        yield f"The weights are those of a {architecture.class_name}, without a head, and config.json now says so."
+
+
+def _method_notes(plan: Plan) -> Iterator[str]:
+    treatments = set(plan.output.treatments.values())
+    if plan.grid.dtype == "int4" and ROUNDED in treatments:
         yield "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more."
-    if plan.recipe.command == "quantize" and set(plan.treatments.values()) == {CARRIED}:
+    if plan.preset.requantizes and treatments == {CARRIED}:
         yield f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
-    if plan.rotates and architecture.family.post_norms:
-        yield f"The residual stream is not rotated: {architecture.model_type} normalizes each branch's output."
+    if plan.step(steps.RotateValues) and (obstacle := rotation_obstacle(plan.source)):
+        yield f"The residual stream is not rotated: {obstacle}."
+    if plan.options.data and not plan.needs_data:
+        yield f"--data is not used: {plan.scheme} at effort {plan.effort} needs none."
 
 
-def _scale_notes(plan: "Plan") -> Iterator[str]:
+def _scale_notes(plan: Plan) -> Iterator[str]:
     source, scheme = plan.source, plan.scheme
     smoothed = [name for name, linear in source.projections() if linear.pre_scale]
     if smoothed and not source.checkpoint.local:
@@ -80,43 +89,64 @@ def _scale_notes(plan: "Plan") -> Iterator[str]:
         yield f"pre_quant_scale is folded exactly into what feeds {some(folded)}."
     if plan.multiplied:
         yield f"pre_quant_scale is multiplied into the weights of {some(sorted(plan.multiplied))}, not folded."
-    if plan.folded_feeds:
+    if fold := plan.step(steps.FoldInputScales):
         why = "never multiplies a static int8 input scale back"
-        why = why if scheme.activations == "int8" else "multiplies biases by the input scale"
-        names = ", ".join(name.split(".")[-1] for feed in plan.folded_feeds for name in feed.readers)
+        if fold.only_with_bias:
+            why = "multiplies biases by the input scale"
+        feeds = [feed for block in source.architecture.blocks for feed in plan.folded_feeds(block)]
+        names = ", ".join(dict.fromkeys(name.split(".")[-1] for feed in feeds for name in feed.readers))
         yield f"The input scales of {names} are folded into what feeds them and stored as 1: SDK 0.12 {why}."
     if any(linear.input_scale for _, linear in source.projections()):
-        if plan.measures_inputs or scheme.dynamic:
+        if plan.step(steps.MeasureInputScales) or scheme.dynamic:
             yield f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones."
-        elif scheme.static_activations and any("e5m2" in x.storage.dtype for _, x in source.projections()):
+        elif scheme.static_activations and any("e5m2" in linear.storage.dtype for _, linear in source.projections()):
             yield "Beside e5m2 weights, the input scales are taken to be for e4m3; `rbln-quant calibrate` makes sure."
-    if plan.measures_kv and any(layer.kv for layer in source.layers):
-        yield "The source's KV scales are replaced by measured ones."
-    if not source.checkpoint.local:
+    if plan.step(steps.MeasureCacheScales):
+        if any(block.kv for block in source.blocks):
+            yield "The source's KV scales are replaced by measured ones."
+        if not plan.options.npu and scheme.weights != "fp8":
+            yield "An fp8 KV cache needs a REBEL NPU. For ATOM, pass --kv-cache fp16."
+
+
+def _carried_input_notes(plan: Plan) -> Iterator[str]:
+    if not plan.step(steps.CarryInputScales):
         return
-
-    if scheme.static_activations and not plan.measures_inputs:
-        found = {name: scales.input_scale(source.checkpoint, linear) for name, linear in source.projections()}
-        if set(found.values()) == {1.0} and not source.checkpoint.folder.exists(MANIFEST):
-            yield "Every input scale is 1.0, which looks like a placeholder: `rbln-quant calibrate` measures them."
-        for index in range(len(source.layers)):
-            for feed in plan.folded_feeds:
-                if len({found[layer_prefix(index) + name] for name in feed.readers}) > 1:
-                    yield f"{layer_prefix(index)}{some(feed.readers)} now share the largest of their input scales."
-        if any(linear.input_scale and linear.input_scale.count > 1 for _, linear in source.projections()):
-            yield "Input scales with several values are reduced to their maximum: the NPU has one per projection."
-    if scheme.kv_caches == "fp8" and not plan.measures_kv:
-        if any(1.0 in scales.kv_scales(source, index) for index in range(len(source.layers))):
-            yield "KV scales of exactly 1.0 look like placeholders: `rbln-quant calibrate` measures real ones."
-        elif source.producer.kv_before_rope():
-            yield "K scales were measured before RoPE, but keys are cached after it: run `rbln-quant calibrate`."
-        if any(tensor.count > len(x) for layer in source.layers for x, tensor in layer.kv):
-            yield "KV scales with several values are reduced to their maximum: the NPU has one per layer."
-    if plan.measures_kv and not plan.recipe.npu and scheme.weights != "fp8":
-        yield "An fp8 KV cache needs a REBEL NPU. For ATOM, pass --kv-cache fp16."
+    source, names = plan.source, plan.source.architecture.names
+    found = {name: scales.input_scale(source.checkpoint, linear) for name, linear in source.projections()}
+    if set(found.values()) == {1.0} and not source.checkpoint.folder.exists(MANIFEST):
+        yield "Every input scale is 1.0, which looks like a placeholder: `rbln-quant calibrate` measures them."
+    for index, block in enumerate(source.architecture.blocks):
+        for feed in plan.folded_feeds(block):
+            if len({found[names.in_block(index, name)] for name in feed.readers}) > 1:
+                yield f"{names.in_block(index, some(feed.readers))} now share the largest of their input scales."
+    if any(linear.input_scale and linear.input_scale.count > 1 for _, linear in source.projections()):
+        yield "Input scales with several values are reduced to their maximum: the NPU has one per projection."
 
 
-def _dropped_notes(plan: "Plan") -> Iterator[str]:
+def _carried_cache_notes(plan: Plan) -> Iterator[str]:
+    if not plan.step(steps.CarryCacheScales):
+        return
+    source = plan.source
+    if any(1.0 in scales.kv_scales(source, index) for index in scales.cached_blocks(source)):
+        yield "KV scales of exactly 1.0 look like placeholders: `rbln-quant calibrate` measures real ones."
+    elif source.producer.kv_before_rope():
+        yield "K scales were measured before RoPE, but keys are cached after it: run `rbln-quant calibrate`."
+    if any(tensor.count > len(cached) for block in source.blocks for cached, tensor in block.kv):
+        yield "KV scales with several values are reduced to their maximum: the NPU has one per layer."
+
+
+def _tokenizer_notes(plan: Plan) -> Iterator[str]:
+    checkpoint = plan.source.checkpoint
+    if corrected_settings(checkpoint, relabelled=bool(plan.source.architecture.relabelling)):
+        yield f"{TOKENIZER_CONFIG} now names {GENERIC_CLASS}, so that transformers takes {TOKENIZER} as it is."
+    elif checkpoint.folder.exists(TOKENIZER_CONFIG) and "auto_map" in checkpoint.folder.json(TOKENIZER_CONFIG):
+        yield (
+            f"The tokenizer is the checkpoint's own code, which is neither run nor copied, and there is no "
+            f"{TOKENIZER}. transformers may tokenize otherwise: serve with the source's tokenizer."
+        )
+
+
+def _dropped_notes(plan: Plan) -> Iterator[str]:
     source, checkpoint = plan.source, plan.source.checkpoint
     if source.unused:
         yield f"Dropped, as the NPU has no use for them: {some(source.unused)}."

@@ -1,120 +1,137 @@
 """Choose the output's weight format, and each projection's way into it."""
 
-from dataclasses import dataclass
-
 from ..errors import RblnQuantError
-from ..families import Shape, layer_prefix
-from ..formats.describe import Source
-from ..formats.stored import Storage
-from ..recipe import Recipe
-from ..target import SDKS, VLLM_BLOCK, VLLM_GROUP_SIZES, npu_named
-
-# Treatments, as the manifest names them.
-CARRIED = "carried"  # the same codes
-RESCALED = "rescaled"  # another fp8 format, moved by value
-ROUNDED = "rounded"  # to the nearest level
-FITTED = "fitted"  # by the error-compensating solver
-FLOAT = "float"  # left in float
+from ..families import Feed
+from ..formats import scales
+from ..formats.describe import Linear
+from ..scheme import BITS, CARRIED, FLOAT, RESCALED, ROUNDED, Grid, QuantizationConfig, Treatment
+from .request import Request
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The output's weight format. Without a block or `per_tensor`, each row has one scale."""
-
-    dtype: str
-    per_tensor: bool = False
-    block_size: Shape | None = None  # (1, group size), or an fp8 block
-
-    def __str__(self) -> str:
-        if self.block_size:
-            rows, columns = self.block_size
-            return f"{self.dtype} per " + (f"group of {columns}" if rows == 1 else f"block of {rows}x{columns}")
-        return f"{self.dtype} per {'tensor' if self.per_tensor else 'channel'}"
-
-
-def _plain_int(storage: Storage) -> bool:
-    return storage.is_int and storage.symmetric and not storage.reordered
-
-
-def treatment(storage: Storage, grid: Grid) -> str:
+def _scales_fit(linear: Linear, grid: Grid) -> bool:
+    """Whether each of the output's scale blocks lies within one of the source's."""
+    storage = linear.storage
     rows, columns = grid.block_size or (1, storage.shape[1])
     if grid.per_tensor:
         rows = storage.shape[0]
-    # The source's scales fit if each block of the output lies within one of the source's.
-    fits = all(
-        have >= size or have % want == 0
-        for have, want, size in zip(storage.block_size, (rows, columns), storage.shape, strict=True)
-    )
-    if not fits or storage.dtype == "float":
+    stored_rows, stored_columns = storage.block_size
+    if stored_columns < storage.shape[1] and stored_columns % columns:
+        return False
+    if stored_rows >= storage.shape[0] or rows == 1:
+        return True
+    # Splitting a fused matrix or reordering its rows must not move a row into another block.
+    shuffled = linear.adjustment.interleaved_rows or 1
+    return stored_rows % rows == 0 and linear.rows.start % rows == 0 and rows % shuffled == 0
+
+
+def treatment(linear: Linear, grid: Grid) -> Treatment:
+    storage = linear.storage
+    if not linear.quantized or not _scales_fit(linear, grid):
         return ROUNDED
     if grid.dtype == "fp8":
-        return CARRIED if storage.dtype == "fp8" else RESCALED if storage.is_fp8 else ROUNDED
-    return CARRIED if _plain_int(storage) and storage.bits <= int(grid.dtype[3:]) else ROUNDED
+        if storage.dtype == "fp8":
+            return CARRIED
+        return RESCALED if storage.is_fp8 else ROUNDED
+    plain_integers = storage.is_int and storage.symmetric and not storage.reordered
+    return CARRIED if plain_integers and storage.bits <= BITS[grid.dtype] else ROUNDED
 
 
-def choose_grid(source: Source, recipe: Recipe, pre_scales_fold: bool) -> Grid:
-    stored = [linear.storage for _, linear in source.projections() if linear.quantized]
-    if not stored and recipe.weights is None:
+def _carries(linear: Linear, grid: Grid) -> bool:
+    whole_blocks = grid.block_size is None or linear.shape[1] % grid.block_size[1] == 0
+    return whole_blocks and treatment(linear, grid) == CARRIED
+
+
+def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
+    source, target, asked = request.source, request.target, request.options.weights
+    quantized = [linear for _, linear in source.projections() if linear.quantized]
+    if not quantized and asked is None:
         raise RblnQuantError(
-            f"{source.checkpoint.folder.name} is a float model, with no codes to {recipe.command}. "
+            f"{source.checkpoint.folder.name} is a float model, with no codes to {request.preset.command}. "
             "Run `rbln-quant quantize` with --weights int4, int8 or fp8."
         )
-    if recipe.layout == "vllm":
-        return _vllm_grid(stored, recipe, pre_scales_fold)
+    if quantized and pre_scales_fold and not request.preset.requantizes:
+        for carrying in target.carrying_grids:
+            if asked in (None, carrying.dtype) and all(_carries(linear, carrying) for linear in quantized):
+                return carrying
 
-    sdk, has_fp8 = SDKS[recipe.sdk], recipe.npu is None or npu_named(recipe.npu).fp8
-    dtype = recipe.weights or "int8"
-    if recipe.weights is None and pre_scales_fold:
-        if all(storage.is_fp8 for storage in stored) and has_fp8:
-            dtype = "fp8"
-        elif all(treatment(storage, Grid("int4")) == CARRIED for storage in stored):
-            dtype = "int4"
-    grid = Grid(dtype, per_tensor=sdk.legacy and dtype == "fp8")
-    finer = next((s for s in stored if s.is_fp8 and s.granularity != "tensor"), None)
-    if grid.per_tensor and finer and recipe.command != "quantize":
-        ways = "--sdk 0.12, " + "--weights int8, " * ("int8" in sdk.weights)
+    all_fp8 = pre_scales_fold and all(linear.storage.is_fp8 for linear in quantized)
+    nearest = "fp8" if all_fp8 and request.npu_has_fp8 and target.rounding_grid("fp8") else "int8"
+    grid = target.rounding_grid(asked or nearest)
+    if grid is None:
         raise RblnQuantError(
-            f"SDK {sdk.name} has one fp8 scale per tensor and would load {finer.codes.tensor.name} ({finer}) wrongly. "
-            f"Use {ways}or round again with `rbln-quant quantize --weights fp8 --sdk {sdk.name}`."
+            f"{target.name} has fp8 only for sources that are already fp8 per tensor or per 128x128 block, with input "
+            "widths that are multiples of 128. Use --weights int8, or the default layout."
         )
+    if grid.per_tensor and not request.preset.requantizes:
+        _check_one_scale_suffices(request, quantized)
     return grid
 
 
-def _vllm_grid(stored: list[Storage], recipe: Recipe, pre_scales_fold: bool) -> Grid:
-    """The coarsest format of vllm-rbln's native path that holds every code as it is; otherwise integers per row."""
-    blocks: list[Shape | None] = [None, *((1, size) for size in VLLM_GROUP_SIZES)]
-    grids = [Grid(dtype, block_size=block) for dtype in ("int4", "int8") for block in blocks]
-    if stored and pre_scales_fold and recipe.command != "quantize":
-        for grid in (*grids, Grid("fp8", block_size=VLLM_BLOCK)):
-            whole = not grid.block_size or all(storage.shape[1] % grid.block_size[1] == 0 for storage in stored)
-            kept = all(treatment(storage, grid) == CARRIED for storage in stored)
-            if whole and kept and recipe.weights in (None, grid.dtype):
-                return grid
-    if recipe.weights == "fp8":
-        raise RblnQuantError(
-            "--layout vllm has fp8 only for sources that are already fp8 per tensor or per 128x128 block, with input "
-            "widths that are multiples of 128. Use --weights int8, or the default layout."
-        )
-    return Grid(recipe.weights or "int8")
+def _check_one_scale_suffices(request: Request, linears: list[Linear]) -> None:
+    target = request.target
+    finer = [linear.storage for linear in linears if linear.storage.is_fp8 and linear.storage.granularity != "tensor"]
+    if not finer:
+        return
+    ways = "--sdk 0.12"
+    if not target.scheme_obstacle(QuantizationConfig(weights="int8")):
+        ways += ", --weights int8"
+    raise RblnQuantError(
+        f"{target.name} has one fp8 scale per tensor and would load {finer[0].codes.tensor.name} ({finer[0]}) wrongly. "
+        f"Use {ways}, or round again with `rbln-quant quantize --weights fp8 --sdk {target.sdk}`."
+    )
 
 
-def choose_treatments(source: Source, recipe: Recipe, grid: Grid, multiplied: set[str]) -> dict[str, str]:
+def choose_treatments(request: Request, grid: Grid, multiplied: set[str]) -> dict[str, Treatment]:
     """`multiplied` names the projections whose pre-scale has to go into the weight."""
-    treatments = {
-        name: ROUNDED if name in multiplied else treatment(linear.storage, grid)
-        for name, linear in source.projections()
-    }
-    if recipe.layout == "vllm" and recipe.command == "convert" and source.quantized:
-        for index, layer in enumerate(source.layers):
-            # vLLM fuses linears that share an input, and all of a layer's experts, so they must be all float or none.
-            fused = [feed.readers for feed in source.architecture.feeds]
-            rest = tuple(name for name in layer.projections if not any(name in readers for readers in fused))
-            for names in (*fused, rest):
-                if not any(layer.projections[name].quantized or layer.projections[name].pre_scale for name in names):
-                    treatments |= {layer_prefix(index) + name: FLOAT for name in names}
-        if grid.block_size and (mixed := [name for name, how in treatments.items() if how == ROUNDED]):
-            raise RblnQuantError(
-                f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grid}. "
-                "Run `rbln-quant quantize --weights int8 --layout vllm` to round them all alike."
-            )
+    source = request.source
+    treatments = {name: treatment(linear, grid) for name, linear in source.projections()}
+    for name in multiplied:
+        treatments[name] = ROUNDED
+    if not request.target.has_ignore_list or request.preset.requantizes or not source.quantized:
+        return treatments
+
+    for index, spec in enumerate(source.architecture.blocks):
+        # The runtime fuses linears that share an input, and all of a block's experts: they are all float, or none is.
+        fused = [feed.readers for feed in spec.feeds]
+        if spec.experts:
+            fused.append(spec.experts.linears)
+        linears = source.blocks[index].linears
+        for names in fused:
+            if not any(linears[name].quantized or linears[name].pre_scale for name in names):
+                treatments |= {source.architecture.names.in_block(index, name): FLOAT for name in names}
+    mixed = [name for name, how in treatments.items() if how == ROUNDED]
+    if grid.block_size and mixed:
+        raise RblnQuantError(
+            f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grid}. "
+            "Run `rbln-quant quantize --weights int8 --layout vllm` to round them all alike."
+        )
     return treatments
+
+
+def unfoldable_pre_scales(request: Request) -> set[str]:
+    """The projections whose pre_quant_scale cannot move into what feeds them."""
+    source, names = request.source, set()
+    for index, spec in enumerate(source.architecture.blocks):
+        linears = source.blocks[index].linears
+        smoothed = {name for name, linear in linears.items() if linear.pre_scale and name in spec.projections}
+        for feed in spec.feeds:
+            if smoothed.issuperset(feed.readers) and _takes_pre_scale(request, index, feed):
+                smoothed -= set(feed.readers)
+        for name in smoothed:
+            if source.checkpoint.local:
+                scales.pre_scale(source.checkpoint, linears[name])  # which checks its values
+            names.add(source.architecture.names.in_block(index, name))
+    return names
+
+
+def _takes_pre_scale(request: Request, index: int, feed: Feed) -> bool:
+    source, options = request.source, request.options
+    block = source.blocks[index]
+    if feed.through != "norm" and not request.target.fp8_per_channel:  # a gain per row needs a scale per row
+        stays_integer = block.linears[feed.source].storage.is_int and options.weights != "fp8"
+        if not stays_integer:
+            return False
+    may_carry_cache = block.kv and not request.preset.measures_all and options.kv_cache != "fp16"
+    if feed.through == "values" and may_carry_cache:  # a gain per channel would outdate the V scale
+        return False
+    return not source.checkpoint.local or scales.pre_scale_folds(source, index, feed)

@@ -83,7 +83,7 @@ class Solver:
         hessian = hessian.flip(0, 1)
         return cls(dtype, backwards.flip(0), hessian, inverse.flip(0, 1), damping * boost)
 
-    def solve(self, weight: Tensor, trials: int, passes: int, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    def solve(self, weight: Tensor, *, trials: int, passes: int, scale: float | None = None) -> tuple[Tensor, Tensor]:
         """Codes [out, in] as floats, and scales [out, 1]: the best of `trials` per row, unless `scale` is given."""
         chunks = weight[:, self.order].split(max(1, _WORK_VALUES // (trials * weight.shape[1])))
         codes, scales = zip(*(self._solve_rows(rows, trials, passes, scale) for rows in chunks), strict=True)

@@ -25,9 +25,9 @@ class QuantizedWeight:
     zero: Tensor | None = None  # like scale
     group_index: Tensor | None = None  # [in]; each column's group, where groups are not runs of columns
 
-    def rows(self, start: int, stop: int) -> "QuantizedWeight":
-        zero = None if self.zero is None else self.zero[start:stop]
-        return replace(self, codes=self.codes[start:stop], scale=self.scale[start:stop], zero=zero)
+    def __getitem__(self, rows: slice | Tensor) -> "QuantizedWeight":
+        zero = None if self.zero is None else self.zero[rows]
+        return replace(self, codes=self.codes[rows], scale=self.scale[rows], zero=zero)
 
     def dequantize(self) -> Tensor:
         groups: Tensor | slice = slice(None)

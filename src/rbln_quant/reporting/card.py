@@ -2,22 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from ..formats.checkpoint import CARD
-from ..formats.repository import Folder
+from ..formats.describe import Source
+from ..formats.manifest import target_of
+from ..results import Evaluation, Manifest, Origin
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
-from .usage import compile_command, is_vllm, npu_of, serve_command
+from .usage import next_command, serve_command
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _CARD_BYTES = 1 << 20
 
 
-def provenance(folder: Folder) -> dict[str, Any]:
-    """The base model and the licence, as the Hub and the source's own card give them."""
+def origin_of(source: Source) -> Origin:
+    """With the base model and the licence, as the Hub and the source's own card give them."""
     import yaml
 
+    folder = source.checkpoint.folder
     text = folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
     match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     try:
@@ -27,9 +29,15 @@ def provenance(folder: Folder) -> dict[str, Any]:
     front = front if isinstance(front, dict) else {}
     # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
     inherited = front.get("base_model") if front.get("base_model_relation") == "quantized" else None
-    base = folder.name if folder.revision else inherited if isinstance(inherited, str) else None
-    licence = {key: front[key] for key in _LICENCE_KEYS if isinstance(front.get(key), str)}
-    return {"base_model": base, "licence": licence}
+    base = inherited if isinstance(inherited, str) else None
+    return Origin(
+        name=folder.name,
+        revision=folder.revision,
+        format=source.producer.format,
+        size=source.checkpoint.size,
+        base_model=folder.name if folder.revision else base,
+        licence={key: front[key] for key in _LICENCE_KEYS if isinstance(front.get(key), str)},
+    )
 
 
 def _text(value: object) -> str:
@@ -37,28 +45,37 @@ def _text(value: object) -> str:
     return re.sub(r"([\\`*_\[\]<>&|#!~$])", r"\\\1", " ".join(str(value).split()))
 
 
-def _quality(manifest: dict[str, Any], evaluation: dict[str, Any] | None) -> str:
+def _quality(manifest: Manifest, evaluation: Evaluation | None) -> str:
     errors = [record["error"] for record in manifest["layers"].values()]
     text = f"Relative error per projection: {sum(errors) / len(errors):.2%} on average, {max(errors):.2%} at worst.\n\n"
     if not evaluation:
         return text + "End-to-end quality has not been measured. `rbln-quant evaluate --save` adds it here."
     text += f"Simulated on a CPU, on {evaluation['tokens']} tokens of {_text(Path(evaluation['data']).name)}:\n\n"
-    names = {"perplexity": "Perplexity", "reference_perplexity": "Reference's", "kl": "KL", "top1": "Top-1 agreement"}
-    shown = {label: f"{evaluation[key]:.4g}" for key, label in names.items() if evaluation.get(key) is not None}
+    figures = {
+        "Perplexity": evaluation["perplexity"],
+        "Reference's": evaluation["reference_perplexity"],
+        "KL": evaluation["kl"],
+        "Top-1 agreement": evaluation["top1"],
+        "Cosine to the reference's embeddings": evaluation["cosine"],
+    }
+    shown = {label: f"{value:.4g}" for label, value in figures.items() if value is not None}
     return text + "\n".join(f"| {' | '.join(row)} |" for row in (shown, ["---"] * len(shown), shown.values()))
 
 
-def write_card(folder: Path, manifest: dict[str, Any], evaluation: dict[str, Any] | None = None) -> None:
+def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None = None) -> None:
     import yaml
 
     source, scheme = manifest["source"], QuantizationConfig.from_dict(manifest["quantization"])
     base = source["base_model"] or Path(source["name"]).absolute().name
-    front = {"base_model": base, "base_model_relation": "quantized"} if source["base_model"] else {}
-    front |= source["licence"] | {"pipeline_tag": "text-generation", "tags": ["rbln", "rbln-quant", scheme.weights]}
+    front: dict[str, object] = {"base_model": base, "base_model_relation": "quantized"} if source["base_model"] else {}
+    front |= source["licence"]
+    front |= {"pipeline_tag": manifest.get("task", "text-generation"), "tags": ["rbln", "rbln-quant", scheme.weights]}
     licence = source["licence"].get("license_name") or source["licence"].get("license") or "the base model's"
-    lines = [serve_command("MODEL", native=True) + "    # on a GPU, leave out --model-impl"]
-    if not is_vllm(manifest):
-        lines = [compile_command("MODEL", npu_of(manifest)), serve_command("MODEL-rbln")]
+    lines = [next_command("MODEL", manifest)]
+    if flags := target_of(manifest).serve_flags:
+        lines[0] += f"    # on a GPU, leave out {flags[0]}"
+    else:
+        lines.append(serve_command("MODEL-rbln"))
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
         f"# {_text(base)} for RBLN NPUs",

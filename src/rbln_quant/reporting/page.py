@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
+from ..formats.manifest import target_of
+from ..results import Evaluation, Manifest, ProjectionRecord, Range
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
-from .usage import compile_command, is_vllm, npu_of, serve_command
+from .summaries import gate_failure
+from .usage import next_command
 
 # KL in nats per token up to which a result gets each word. The page shows them, as they are only rules of thumb.
 _KL_WORDS = (
@@ -18,6 +20,7 @@ _KL_WORDS = (
     (0.2, "fair", "A noticeable loss"),
     (math.inf, "poor", "A large loss"),
 )
+_COSINE_LIMITS = (0.99, 0.95, -math.inf)  # from which an embedding model gets those words
 
 
 def is_report(path: Path) -> bool:
@@ -25,11 +28,14 @@ def is_report(path: Path) -> bool:
         return b'<meta name="generator" content="rbln-quant">' in file.read(1024)
 
 
-def verdict(manifest: dict[str, Any], evaluation: dict[str, Any] | None) -> tuple[str, str]:
+def verdict(manifest: Manifest, evaluation: Evaluation | None) -> tuple[str, str]:
     """A tone for the page, and one sentence."""
+    if evaluation and not evaluation["passed"]:
+        return "poor", f"Failed its gate: {gate_failure(evaluation)}."
+    if evaluation and (cosine := evaluation.get("cosine")) is not None:
+        _, tone, words = next(entry for least, entry in zip(_COSINE_LIMITS, _KL_WORDS, strict=True) if cosine >= least)
+        return tone, f"{words}: cosine {cosine:.4f} to its embeddings."
     if evaluation and evaluation["kl"] is not None:
-        if not evaluation["passed"]:
-            return "poor", f"Failed its gate: KL {evaluation['kl']:.4f} is above {evaluation['max_kl']}."
         tone, words = next((tone, words) for limit, tone, words in _KL_WORDS if evaluation["kl"] <= limit)
         return tone, f"{words}: KL {evaluation['kl']:.4f}, {evaluation['top1']:.1%} top-1 agreement."
     worst = max(record["error"] for record in manifest["layers"].values())
@@ -41,39 +47,55 @@ def verdict(manifest: dict[str, Any], evaluation: dict[str, Any] | None) -> tupl
 def _place(name: str) -> tuple[int, str]:
     """A module's layer, and its short name, which all of a layer's experts share."""
     found = re.search(r"\.(\d+)\.", name)
-    return int(found[1]) if found else 0, "experts' " * (".experts." in name) + name.rpartition(".")[2]
+    short_name = name.rpartition(".")[2]
+    if ".experts." in name:
+        short_name = f"experts' {short_name}"
+    return int(found[1]) if found else 0, short_name
 
 
-def _error_map(layers: dict[str, Any]) -> dict[str, Any]:
-    rows: dict[int, dict[str, Any]] = defaultdict(dict)
+def _error_map(layers: dict[str, ProjectionRecord]) -> dict[str, object]:
+    rows: dict[int, dict[str, object]] = defaultdict(dict)
     for name, record in sorted(layers.items(), key=lambda item: item[1]["error"]):  # the worst expert comes last
         index, column = _place(name)
-        rows[index][column] = record | {"name": name}
+        rows[index][column] = {**record, "name": name}
     columns = list(dict.fromkeys(_place(name)[1] for name in layers))
     return {"columns": columns, "rows": sorted(rows.items()), "worst": max(r["error"] for r in layers.values())}
 
 
-def _range_charts(manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """For each kind of scaled point, every layer's limit and observed peak on one logarithmic axis."""
-    series: dict[str, list[dict[str, Any]]] = defaultdict(list)
+def _range_chart(titles: list[str], ranges: list[tuple[int, Range]]) -> dict[str, object]:
+    """Every layer's limit and observed peak on one logarithmic axis."""
+    logs = []
+    for _, seen in ranges:
+        values = {"limit": seen["limit"], "peak": seen.get("peak")}
+        logs.append({key: math.log10(value) for key, value in values.items() if value})
+    low = math.floor(min(min(point.values()) for point in logs) - 0.05)
+    high = math.ceil(max(max(point.values()) for point in logs) + 0.01)
+    points = [
+        ({**seen, "layer": layer}, {key: (log - low) / (high - low) for key, log in point.items()})
+        for (layer, seen), point in zip(ranges, logs, strict=True)
+    ]
+    ticks = [(f"{10.0**power:g}", (power - low) / (high - low)) for power in range(low, high + 1)]
+    return {"title": ", ".join(titles), "points": points, "ticks": ticks}
+
+
+def _range_charts(manifest: Manifest) -> Iterator[dict[str, object]]:
+    """A chart for each kind of scaled point. Linears that share an input share a chart."""
+    series: dict[str, list[tuple[int, Range]]] = defaultdict(list)
     for name, record in manifest["layers"].items():
         if "input" in record:
-            series[f"{_place(name)[1]} input"].append(record["input"] | {"layer": _place(name)[0]})
+            layer, short_name = _place(name)
+            series[f"{short_name} input"].append((layer, record["input"]))
     for name, ranges in manifest.get("kv_cache", {}).items():
-        for x, record in ranges.items():
-            series[f"{x.upper()} cache"].append(record | {"layer": _place(name)[0]})
-    merged: dict[str, tuple[list[str], list[dict[str, Any]]]] = {}
-    for title, points in series.items():  # linears that share an input share a chart
-        merged.setdefault(repr(points), ([], points))[0].append(title)
-    for titles, points in merged.values():
-        values = [point[key] for point in points for key in ("limit", "peak") if point.get(key)]
-        low, high = math.floor(math.log10(min(values)) - 0.05), math.ceil(math.log10(max(values)) + 0.01)
-        heights = [{k: (math.log10(p[k]) - low) / (high - low) for k in ("limit", "peak") if p.get(k)} for p in points]
-        ticks = [(f"{10.0**power:g}", (power - low) / (high - low)) for power in range(low, high + 1)]
-        yield {"title": ", ".join(titles), "points": list(zip(points, heights, strict=True)), "ticks": ticks}
+        for cached, seen in ranges.items():
+            series[f"{cached.upper()} cache"].append((_place(name)[0], seen))
+    titles = defaultdict(list)
+    for title, points in series.items():
+        titles[repr(points)].append(title)
+    for shared in titles.values():
+        yield _range_chart(shared, series[shared[0]])
 
 
-def render(name: str, manifest: dict[str, Any], evaluation: dict[str, Any] | None) -> str:
+def render(name: str, manifest: Manifest, evaluation: Evaluation | None) -> str:
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -87,9 +109,10 @@ def render(name: str, manifest: dict[str, Any], evaluation: dict[str, Any] | Non
         evaluation=evaluation,
         tone=tone,
         verdict=sentence,
-        unpacked=BITS[scheme.weights] < 8 and not is_vllm(manifest),
+        unpacked=BITS[scheme.weights] < 8 and not target_of(manifest).packs_integers,
         errors=_error_map(manifest["layers"]),
         charts=list(_range_charts(manifest)),
         limits=[limit for limit, _, _ in _KL_WORDS],
-        next_command=serve_command(name, native=True) if is_vllm(manifest) else compile_command(name, npu_of(manifest)),
+        cosine_limits=_COSINE_LIMITS,
+        next_command=next_command(name, manifest),
     )

@@ -2,14 +2,13 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..scheme import QuantizationConfig
+from ..results import Compilation, Evaluation, Generation, Inspection, Report, RunResult, Written
+from ..scheme import Quantization, QuantizationConfig
 from ..sizes import format_size
-from .usage import argument, command, compile_command, is_vllm, npu_of, serve_command
-
-Result = Mapping[str, Any]
+from .usage import argument, command, compile_command, next_command, serve_command
 
 
 def _row(label: str, value: object) -> str:
@@ -20,7 +19,7 @@ def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({count})" for name, count in counts.items())
 
 
-def _scheme(quantization: Mapping[str, Any] | None) -> str:
+def _scheme(quantization: Quantization | None) -> str:
     return str(QuantizationConfig.from_dict(quantization)) if quantization else "float"
 
 
@@ -29,15 +28,15 @@ def _next(*lines: str) -> Iterator[str]:
     yield from (f"  {line}" for line in lines)
 
 
-def inspected(result: Result) -> Iterator[str]:
+def inspected(result: Inspection) -> Iterator[str]:
     source, conversion = argument(result["source"]), result["conversion"]
     yield f"{result['source']}: {result['model_type']}, {format_size(result['size'])} in {len(result['files'])} file(s)"
-    yield _row("format", result["format"] + f" ({result['producer']})" * (result["format"] != "float"))
+    yield _row("format", "float" if result["format"] == "float" else f"{result['format']} ({result['producer']})")
     if scheme := result["scheme"]:
         yield _row("weights", _tally(scheme["weights"]))
         yield _row("activations", _tally(scheme["activations"]))
         yield _row("KV cache", scheme["kv_cache"])
-        yield _row("scales", _tally(result["scales"]))
+        yield _row("scales", _tally(result["scales"] or {}))
     if result["ready"]:
         yield f"\nWritten by rbln-quant: {_scheme(result['ready'])}."
         yield from _next(command("evaluate", source, "--data", "TEXT.txt"))
@@ -53,8 +52,8 @@ def inspected(result: Result) -> Iterator[str]:
         yield from _next(command("convert", "--help"))
 
 
-def written(result: Result) -> Iterator[str]:
-    output, source, manifest = result["output"], result["source"], dict(result)
+def written(result: Written) -> Iterator[str]:
+    output, source = result["output"], result["source"]
     records = result["layers"].values()
     yield f"Wrote {output}: {_scheme(result['quantization'])}"
     yield _row("size", f"{format_size(source['size'])} -> {format_size(result['size'])} on disk")
@@ -66,19 +65,30 @@ def written(result: Result) -> Iterator[str]:
         yield _row("calibrated", f"on {data['tokens']} tokens ({data['data']}), effort {result['recipe']['effort']}")
     if result.get("pushed"):
         yield _row("pushed to", result["pushed"])
-    if result.get("export_call"):
+    if result["export_call"]:
         yield "\nThe optimum-rbln call that compiles it:\n" + textwrap.indent(result["export_call"], "  ")
     check = command(
         "evaluate", argument(output), "--reference", argument(source["name"]), "--data", "TEXT.txt", "--save"
     )
-    last = serve_command(output, native=True) if is_vllm(manifest) else compile_command(output, npu_of(manifest))
-    yield from _next(*[check] * (not result["experts"]), last)
+    checks = [] if result["experts"] else [check]
+    yield from _next(*checks, next_command(output, result))
 
 
-def evaluated(result: Result) -> Iterator[str]:
+def gate_failure(result: Evaluation) -> str:
+    if result["kl"] is not None and result["max_kl"] is not None and result["kl"] > result["max_kl"]:
+        return f"KL {result['kl']:.5f} is above --max-kl {result['max_kl']}"
+    return f"the cosine, {result['cosine']:.5f}, is below --min-cosine {result['min_cosine']}"
+
+
+def evaluated(result: Evaluation) -> Iterator[str]:
     yield f"{result['checkpoint']}: {_scheme(result['quantization'])}, simulated on {result['tokens']} tokens"
-    yield _row("perplexity", f"{result['perplexity']:.3f}")
-    if result["kl"] is not None:
+    if result["perplexity"] is not None:
+        yield _row("perplexity", f"{result['perplexity']:.3f}")
+    if result["cosine"] is not None:
+        yield _row(
+            "cosine", f"{result['cosine']:.5f} to the reference's embeddings, {result['worst_cosine']:.5f} at worst"
+        )
+    if result["kl_by_source"]:
         yield _row("reference", f"{result['reference_perplexity']:.3f}")
         yield _row("KL", f"{result['kl']:.5f} nats per token")
         yield _row("top-1", f"{result['top1']:.1%} agreement")
@@ -87,34 +97,35 @@ def evaluated(result: Result) -> Iterator[str]:
         errors = [0.0] + [layer["error"] for layer in layers]
         growth = sorted(range(len(layers)), key=lambda i: errors[i] - errors[i + 1])[:3]
         yield _row("grows most", ", ".join(f"layer {i} ({errors[i]:.1%} -> {errors[i + 1]:.1%})" for i in growth))
-    if result["max_kl"] is not None:
-        yield _row("gate", f"{'passed' if result['passed'] else 'FAILED'} (--max-kl {result['max_kl']})")
+    limits = {"--max-kl": result["max_kl"], "--min-cosine": result["min_cosine"]}
+    if gates := [f"{name} {limit}" for name, limit in limits.items() if limit is not None]:
+        yield _row("gate", f"{'passed' if result['passed'] else 'FAILED'} ({', '.join(gates)})")
     folder = argument(result["checkpoint"])
-    page = [command("report", folder, "-o", "report.html")] * result["saved"]
+    page = [command("report", folder, "-o", "report.html")] if result["saved"] else []
     if not result["passed"]:
         yield from _next(command("quantize", "--help") + "    # more bits, more --effort or better --data")
     elif result["npu"]:
         yield from _next(*page, compile_command(folder, result["npu"], "--dry-run"))
+    elif result["perplexity"] is None:
+        yield from _next(*page, command("inspect", folder))
     else:
         yield from _next(*page, command("generate", folder, "Hello"))
 
 
-def generated(result: Result) -> Iterator[str]:
+def generated(result: Generation) -> Iterator[str]:
     end = "the model's end token" if result["stopped_by"] == "eos" else "the length limit"
     yield f"\n{len(result['tokens'])} tokens, up to {end}."
     yield from _next(command("evaluate", argument(result["checkpoint"]), "--data", "TEXT.txt"))
 
 
-def compiled(result: Result) -> Iterator[str]:
+def compiled(result: Compilation) -> Iterator[str]:
     verb = "Dry run of" if result["dry_run"] else "Compiled"
     yield f"{verb} {result['checkpoint']} for {result['npu']}: {_scheme(result['quantization'])}"
     shown = {k: v for k, v in result["options"].items() if k not in ("quantization", "npu", "create_runtimes")}
     yield _row("options", ", ".join(f"{key}={value}" for key, value in shown.items()) or "the vendor's defaults")
     if memory := result["memory"]:
-        parts = (
-            f"{format_size(memory[key])} {label}" for key, label in (("weights", "weights"), ("kv_cache", "KV cache"))
-        )
-        yield _row("per device", f"{' + '.join(parts)}, of {format_size(memory['available'])}")
+        used = f"{format_size(memory['weights'])} weights + {format_size(memory['kv_cache'])} KV cache"
+        yield _row("per device", f"{used}, of {format_size(memory['available'])}")
     yield from (_row("checked", line) for line in result["checked"])
     yield from (_row("not checked", line) for line in result["not_checked"])
     if result["dry_run"]:
@@ -122,19 +133,18 @@ def compiled(result: Result) -> Iterator[str]:
         yield from _next(compile_command(result["checkpoint"], result["npu"], *result["flags"]))
     else:
         yield f"Wrote {result['output']}."
-        yield from _next(serve_command(result["output"]))
+        yield from _next(serve_command(str(result["output"])))
 
 
-def reported(result: Result) -> Iterator[str]:
+def reported(result: Report) -> Iterator[str]:
     yield f"Wrote {result['output']}: {result['verdict']}"
     yield from _next(shlex.join(["python", "-m", "webbrowser", result["url"]]))
 
 
-def ran(result: Result) -> Iterator[str]:
+def ran(result: RunResult) -> Iterator[str]:
     for step in result["steps"]:
         yield _row(step["step"], "up to date" if step["skipped"] else "done")
     last = result["steps"][-1]
     yield ""
-    yield from {"evaluate": evaluated, "compile": compiled, "report": reported}.get(last["step"], written)(
-        last["result"]
-    )
+    others: dict[str, Callable[[Any], Iterator[str]]] = {"evaluate": evaluated, "compile": compiled, "report": reported}
+    yield from others.get(last["step"], written)(last["result"])

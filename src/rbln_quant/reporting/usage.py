@@ -2,10 +2,11 @@
 
 import json
 import shlex
-from typing import Any
 
+from ..formats.manifest import target_of
+from ..results import Manifest, Settings
 from ..scheme import QuantizationConfig
-from ..target import npu_for
+from ..targets import npu_for
 
 
 def command(*words: object) -> str:
@@ -17,23 +18,27 @@ def argument(path: object) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
-def npu_of(manifest: dict[str, Any]) -> str:
+def npu_of(manifest: Manifest) -> str:
     return manifest["recipe"].get("npu") or npu_for(QuantizationConfig.from_dict(manifest["quantization"])).example
-
-
-def is_vllm(manifest: dict[str, Any]) -> bool:
-    return manifest["recipe"].get("layout") == "vllm"
 
 
 def compile_command(folder: str, npu: str, *more: str) -> str:
     return command("compile", argument(folder), "-o", argument(f"{folder.rstrip('/')}-rbln"), "--npu", npu, *more)
 
 
-def serve_command(folder: str, native: bool = False) -> str:
-    return shlex.join(["vllm", "serve", argument(folder), *["--model-impl", "vllm"] * native])
+def serve_command(folder: str, *flags: str) -> str:
+    return shlex.join(["vllm", "serve", argument(folder), *flags])
 
 
-def export_call(folder: str, architecture: str, options: dict[str, Any]) -> str:
+def next_command(folder: str, manifest: Manifest) -> str:
+    """What takes an output towards the NPU."""
+    target = target_of(manifest)
+    if target.compile_obstacle:
+        return serve_command(folder, *target.serve_flags)
+    return compile_command(folder, npu_of(manifest))
+
+
+def export_call(folder: str, architecture: str, options: Settings) -> str:
     """The optimum-rbln call that `compile` makes."""
     settings = "".join(f"    {key!r}: {value!r},\n" for key, value in options.items())
     name, output = f"RBLN{architecture}", f"{folder.rstrip('/')}-rbln"

@@ -1,1 +1,1 @@
-"""Decoder layers in memory: read as a plan says, rescaled without changing their function, and run."""
+"""Blocks in memory: read as a plan says, rescaled without changing their function, and run by transformers."""

@@ -18,10 +18,8 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mas
         watch(key, value)
     k_scale, v_scale = (getattr(module, name, None) for name in ("k_scale", "v_scale"))
     if k_scale is not None and v_scale is not None:
-        key, value = (
-            fake_quantize(key, k_scale, "fp8").to(key.dtype),
-            fake_quantize(value, v_scale, "fp8").to(value.dtype),
-        )
+        key = fake_quantize(key, k_scale, "fp8").to(key.dtype)
+        value = fake_quantize(value, v_scale, "fp8").to(value.dtype)
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
 

@@ -1,93 +1,105 @@
 """A checkpoint as the model that the NPU would run."""
 
-import codecs
-import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import transformers
-
 from ..errors import RblnQuantError
-from ..families import EMBEDDING, HEAD
-from ..formats.checkpoint import CONFIG, Checkpoint
+from ..formats.checkpoint import Checkpoint
 from ..formats.describe import Source, describe
-from ..formats.manifest import write_json
+from ..formats.manifest import read_manifest
+from ..formats.output import read_output
 from ..formats.producers import SETTINGS_FILES
-from ..planning import Plan, make_plan, plan_as_stored
-from ..quant.linear import FloatLinear, frozen
-from ..recipe import Recipe
+from ..formats.reader import read_tensor
+from ..options.groups import JobOptions
+from ..planning import CONVERT, Plan, make_plan
+from ..quant.linear import FloatLinear
 from ..scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
-from .block import Layer, read_float_layer, read_layer, read_table
-from .runner import empty_model, fill_layer, final_norm
+from .block import Block
+from .modules import empty_model, fill_block, set_weight
+from .reading import read_final_norm, read_float_block, read_planned_block, read_written_block
+from .weights import table_reader
 
 GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
 class Runnable:
-    """A source as `plan` would write it, or in float without a plan."""
-
     source: Source
-    plan: Plan | None = None
+    scheme: QuantizationConfig | None  # None for a model in float
+    read_block: Callable[[int], Block]
+
+    @classmethod
+    def in_float(cls, source: Source) -> "Runnable":
+        return cls(source, None, partial(read_float_block, source))
+
+    @classmethod
+    def as_planned(cls, plan: Plan) -> "Runnable":
+        return cls(plan.source, plan.scheme, partial(read_planned_block, plan))
 
     @classmethod
     def as_stored(cls, checkpoint: Checkpoint) -> "Runnable":
-        plan_as_stored(describe(checkpoint))  # whatever the headers show is refused before a download
-        source = describe(checkpoint.download(SETTINGS_FILES))
-        return cls(source, plan_as_stored(source))
+        """Our own output as it is, a producer's checkpoint as `convert` would write it, or a float model."""
+        if not checkpoint.local:
+            cls._of(describe(checkpoint))  # whatever the headers show is refused before a download
+        return cls._of(describe(checkpoint.download(SETTINGS_FILES)))
+
+    @classmethod
+    def _of(cls, source: Source) -> "Runnable":
+        if manifest := read_manifest(source.checkpoint.folder):
+            output = read_output(source, manifest)
+            return cls(source, output.scheme, partial(read_written_block, output))
+        if source.quantized:
+            return cls.as_planned(make_plan(source, CONVERT, JobOptions()))
+        return cls.in_float(source)
 
     @classmethod
     def as_scheme(cls, checkpoint: Checkpoint, scheme: QuantizationConfig) -> "Runnable":
         source = describe(checkpoint.download(SETTINGS_FILES))
-        recipe = Recipe(
-            "convert", scheme.weights, scheme.activations, scheme.kv_caches, static=scheme.static_activations
-        )
-        plan = make_plan(source, replace(recipe, activations="fp16") if scheme.dynamic else recipe)
-        if scheme.dynamic and source.architecture.biased:
+        if scheme.dynamic and source.architecture.has_biases:
             raise RblnQuantError("The SDK gets biases wrong with dynamic int8, and this model has some: drop dynamic.")
-        return cls(source, replace(plan, scheme=scheme))
+        options = JobOptions(
+            weights=scheme.weights,
+            activations="fp16" if scheme.dynamic else scheme.activations,  # dynamic scales need no planning
+            kv_cache=scheme.kv_caches,
+            static=scheme.static_activations,
+        )
+        return replace(cls.as_planned(make_plan(source, CONVERT, options)), scheme=scheme)
 
     @property
     def dynamic(self) -> bool:
-        return self.plan is not None and self.plan.scheme.dynamic
+        return self.scheme is not None and self.scheme.dynamic
 
-    def layer(self, index: int) -> Layer:
-        return read_layer(self.plan, index) if self.plan else read_float_layer(self.source, index)
+    @property
+    def kv_cache(self) -> str:
+        return self.scheme.kv_caches if self.scheme else "fp16"
+
+    def block(self, index: int) -> Block:
+        block = self.read_block(index)
+        block.round()
+        return block
 
     def load(self, layers: int | None = None, attention: str = IMPLEMENTATION) -> Any:
-        source, folder = self.source, self.source.checkpoint.folder
-        if layers is not None and layers > len(source.layers):
-            raise RblnQuantError(f"{folder.name} has {len(source.layers)} layers, so {layers} cannot be loaded.")
+        """The whole model in memory, or its first `layers` blocks."""
+        source, folder, names = self.source, self.source.checkpoint.folder, self.source.architecture.names
+        if layers is not None and layers > len(source.blocks):
+            raise RblnQuantError(f"{folder.name} has {len(source.blocks)} layers, so {layers} cannot be loaded.")
         model = empty_model(source, attention, layers)
-        for index, module in enumerate(model.model.layers):
-            fill_layer(module, self.layer(index), self.dynamic)
-        embedding = read_table(source, EMBEDDING).floats()
-        shared = source.tables[HEAD] is source.tables[EMBEDDING]
-        model.model.embed_tokens.weight = frozen(embedding)
-        model.model.norm.weight = frozen(final_norm(source))
-        model.lm_head = FloatLinear(embedding if shared else read_table(source, HEAD).floats())
-        if folder.exists(GENERATION_CONFIG):
-            model.generation_config.update(**folder.json(GENERATION_CONFIG))
+        for index, module in enumerate(model.get_submodule(names.blocks)):
+            fill_block(module, self.block(index), dynamic=self.dynamic)
+        embedding = table_reader(source, names.embedding).floats()
+        set_weight(model, names.embedding, embedding)
+        set_weight(model, names.final_norm, read_final_norm(source))
+        others = {name: read_tensor(folder.path, tensor) for name, tensor in source.passed_through.items()}
+        others = {name: values.float() if values.is_floating_point() else values for name, values in others.items()}
+        model.load_state_dict(others, strict=False, assign=True)
+        if names.head:
+            same = source.tables[names.head] == source.tables[names.embedding]
+            model.set_submodule(
+                names.head, FloatLinear(embedding if same else table_reader(source, names.head).floats())
+            )
+            if folder.exists(GENERATION_CONFIG):
+                model.generation_config.update(**folder.json(GENERATION_CONFIG))
         return model.eval()
-
-
-def load_tokenizer(checkpoint: Checkpoint, way_out: str = "") -> Any:
-    folder, cause = checkpoint.folder, "it has no tokenizer files"
-    if any(file.startswith(("tokenizer.", "vocab.", "spiece.")) for file in folder.files):
-        try:
-            with tempfile.TemporaryDirectory() as name:  # transformers cannot read JSON that has a BOM
-                copy = Path(name)
-                checkpoint.copy_companions(copy)
-                for file in copy.glob("*.json"):
-                    file.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-                write_json(
-                    copy / CONFIG, {key: checkpoint.config[key] for key in checkpoint.config.keys() - {"auto_map"}}
-                )
-                return transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises bare Exceptions
-            cause = f"its tokenizer does not load ({error})"
-    raise RblnQuantError(
-        f"Text cannot be read for {folder.name}: {cause}. Copy the base model's tokenizer files there{way_out}."
-    )

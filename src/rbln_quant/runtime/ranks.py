@@ -75,7 +75,7 @@ def local_device(device: torch.device) -> torch.device:
 
 
 @contextmanager
-def assemble(device: torch.device) -> Iterator[Ranks]:
+def join_ranks(device: torch.device) -> Iterator[Ranks]:
     """Join the job that the environment describes, if it describes one."""
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized()
     if ours:

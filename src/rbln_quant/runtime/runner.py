@@ -1,79 +1,31 @@
-"""Run transformers' own decoder layers one at a time, with no more than a layer's weights in memory."""
+"""Run transformers' own model a block at a time, with no more than a block's weights in memory."""
 
 import copy
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
-from ..errors import RblnQuantError
-from ..families import ATTENTION, EMBEDDING, FINAL_NORM, HEAD
 from ..formats.decode import tiles
 from ..formats.describe import Source
-from ..formats.reader import read_floats
-from ..planning.config import model_config
-from ..planning.weights import FITTED, FLOAT
-from ..quant.linear import LINEARS, FloatLinear, frozen
+from ..quant.linear import FloatLinear
 from .attention import IMPLEMENTATION
-from .block import Layer, read_table
+from .block import Block
+from .hooks import input_of, replaying
+from .modules import empty_model, fill_block, set_weight
+from .reading import read_final_norm
+from .weights import table_reader
 
-
-def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | None = None) -> Any:
-    """transformers' model for a source, with its parameters on the meta device and its computed buffers real."""
-    if source.architecture.family.experts:
-        raise RblnQuantError(f"{source.checkpoint.folder.name} has experts, which cannot be loaded or simulated here.")
-    settings = copy.deepcopy(model_config(source))
-    if layers is not None:
-        settings["num_hidden_layers"] = layers
-        settings |= {"layer_types": settings["layer_types"][:layers]} if settings.get("layer_types") else {}
-    try:
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation=attention
-            )
-    except Exception as error:  # transformers validates with many exception types
-        raise RblnQuantError(
-            f"transformers rejects {source.checkpoint.folder.where('config.json')}: {error}. Restore that file."
-        ) from error
-    body = model.model
-    body.rotary_emb = type(body.rotary_emb)(config)
-    if hasattr(body.embed_tokens, "embed_scale"):
-        body.embed_tokens.embed_scale = torch.tensor(body.embed_tokens.scalar_embed_scale)
-    return model.eval().requires_grad_(False)
-
-
-def linear_module(layer: Layer, name: str, dynamic: bool) -> nn.Module:
-    """A projection as it stands: in float if it stays so, or has yet to be fitted."""
-    projection, bias = layer.projections[name], layer.vectors.get(f"{name}.bias")
-    if projection.grid and (projection.held or projection.treatment not in (FLOAT, FITTED)):
-        return LINEARS[projection.grid.dtype](projection.hold(), bias, projection.input_scale, dynamic)
-    return FloatLinear(projection.floats(), bias)
-
-
-def fill_layer(module: nn.Module, layer: Layer, dynamic: bool = False) -> nn.Module:
-    """Give an empty decoder layer its tensors: quantized linears and KV scales where the layer has them."""
-    for name in layer.projections:
-        module.set_submodule(name, linear_module(layer, name, dynamic))
-    for name, vector in layer.vectors.items():
-        if name.endswith(".weight"):
-            module.get_submodule(name.removesuffix(".weight")).weight = frozen(vector)
-    for name, scale in zip(("k_scale", "v_scale"), layer.kv_scales or (), strict=False):
-        module.get_submodule(ATTENTION).register_buffer(name, torch.tensor(scale))
-    return module
-
-
-def final_norm(source: Source) -> Tensor:
-    return read_floats(source.checkpoint.folder.path, source.vectors[f"{FINAL_NORM}.weight"])
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Recorder(nn.Module):
-    """Stands in for a decoder layer and keeps the arguments that were meant for it."""
+    """Stands in for a block, and keeps the arguments that were meant for it."""
 
-    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
-        self.arguments = arguments
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.arguments = (args, kwargs)
         return hidden
 
 
@@ -81,53 +33,65 @@ class Runner:
     """Sequences in a batch have equal lengths, so there is never any padding."""
 
     def __init__(self, source: Source, device: torch.device, attention: str = IMPLEMENTATION) -> None:
-        self.source, self.device = source, device
+        self.source = source
+        self.device = device
+        self._names = source.architecture.names
         self._model = empty_model(source, attention)
-        body = self._model.model
-        self._empty_layers, self._norm = list(body.layers), body.norm
-        body.layers, body.norm = nn.ModuleList(_Recorder() for _ in body.layers), nn.Identity()
-        body.rotary_emb.to(device)
-        self._recorded = lru_cache(maxsize=64)(self._record)
+        self._decoder = self._model.get_submodule(self._names.decoder)
+        self._empty_blocks = list(self._model.get_submodule(self._names.blocks))
+        self._recorders = [_Recorder() for _ in self._empty_blocks]
+        self._model.set_submodule(self._names.blocks, nn.ModuleList(self._recorders))
+        set_weight(self._model, self._names.final_norm, read_final_norm(source).to(device))
+        for module in self._decoder.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        self._arguments = lru_cache(maxsize=64)(self._record)
 
-    def _record(self, length: int) -> list[dict[str, Any]]:
-        body = self._model.model
-        body(inputs_embeds=torch.zeros(1, length, 1, device=self.device), use_cache=False)
-        return [recorder.arguments for recorder in body.layers]
+    def _blank(self, batch: int, length: int) -> dict[str, Any]:
+        """Arguments for a forward pass whose embeddings do not matter."""
+        return {"inputs_embeds": torch.zeros(batch, length, 1, device=self.device), "use_cache": False}
 
-    def arguments(self, index: int, hidden: Tensor) -> dict[str, Any]:
-        """That layer's own mask and positions, which differ between layers in some families."""
-        return self._recorded(hidden.shape[1])[index]
+    def _record(self, length: int) -> list[Arguments]:
+        """Each block's own mask and positions, which differ between blocks in some families."""
+        input_of(self._model.get_submodule(self._names.final_norm), partial(self._decoder, **self._blank(1, length)))
+        return [recorder.arguments for recorder in self._recorders]
 
-    def build(self, layer: Layer, dynamic: bool = False) -> nn.Module:
-        empty = self._empty_layers[layer.index]
-        shared = {id(self._model.config): self._model.config}
-        return fill_layer(copy.deepcopy(empty, shared), layer, dynamic).to(self.device)
+    def embed(self, batches: list[Tensor]) -> Iterator[Tensor]:
+        """The first block's input for each batch of token ids. Only the rows of the table that they use are held."""
+        table = table_reader(self.source, self._names.embedding)
+        used = torch.cat([ids.flatten() for ids in batches]).unique()
+        parts = []
+        for rows in tiles(table.shape):
+            wanted = used[(used >= rows.start) & (used < rows.stop)]
+            if len(wanted):
+                parts.append(table.floats(rows)[wanted - rows.start])
+        embedding = self._model.get_submodule(self._names.embedding)
+        embedding.padding_idx = None
+        empty = embedding.weight
+        set_weight(self._model, self._names.embedding, torch.cat(parts).to(self.device))
+        for ids in batches:
+            positions = torch.searchsorted(used, ids.contiguous()).to(self.device)
+            yield input_of(self._recorders[0], partial(self._decoder, input_ids=positions, use_cache=False))
+        embedding.weight = empty
+
+    def build(self, block: Block, *, dynamic: bool = False) -> nn.Module:
+        shared = {id(self._decoder.config): self._decoder.config}
+        empty = copy.deepcopy(self._empty_blocks[block.index], shared)
+        return fill_block(empty, block, dynamic=dynamic).to(self.device)
 
     def run(self, module: nn.Module, index: int, hidden: Tensor) -> Tensor:
-        return module(hidden, **self.arguments(index, hidden))
+        args, kwargs = self._arguments(hidden.shape[1])[index]
+        return module(hidden, *args, **kwargs)
 
-    def embedder(self, batches: list[Tensor]) -> Any:
-        """A function from these batches of token ids to hidden states. It holds only the rows that they use."""
-        table, used = read_table(self.source, EMBEDDING), torch.cat([ids.flatten() for ids in batches]).unique()
-        wanted = ((rows, used[(used >= rows.start) & (used < rows.stop)]) for rows in tiles(table.shape))
-        module = copy.deepcopy(self._model.model.embed_tokens)
-        module.weight = frozen(torch.cat([table.floats(rows)[ids - rows.start] for rows, ids in wanted if len(ids)]))
-        module.padding_idx = None
-        return lambda ids: module(torch.searchsorted(used, ids.contiguous())).to(self.device)
+    def last_hidden_state(self, hidden: Tensor) -> Tensor:
+        """From the last block's output to the decoder's."""
+        return self._model.get_submodule(self._names.final_norm)(hidden)
 
-    def head(self) -> "Head":
-        self._norm.weight = frozen(final_norm(self.source))
-        cap = getattr(self._model.config, "final_logit_softcapping", None)
-        return Head(self._norm, FloatLinear(read_table(self.source, HEAD).floats()), cap).to(self.device)
-
-
-class Head(nn.Module):
-    """From the last layer's hidden states to logits."""
-
-    def __init__(self, norm: nn.Module, linear: nn.Module, cap: float | None) -> None:
-        super().__init__()
-        self.norm, self.linear, self.cap = norm, linear, cap
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        logits = self.linear(self.norm(hidden))
-        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From the last block's output [tokens, channels], through whatever the model does around its head."""
+        assert self._names.head
+        if self._model.get_submodule(self._names.head).weight.is_meta:
+            head = FloatLinear(table_reader(self.source, self._names.head).floats())
+            self._model.set_submodule(self._names.head, head.to(self.device))
+        with replaying(self._recorders[-1], hidden[:, None]):
+            return self._model(**self._blank(len(hidden), 1)).logits[:, 0]

@@ -20,7 +20,9 @@ class Store:
     """One memory budget, shared by several `States`. Spilling is lossless, so the budget never changes a result."""
 
     def __init__(self, folder: Path, budget: int, device: torch.device) -> None:
-        self._folder, self._free, self._device = folder, budget, device
+        self._folder = folder
+        self._free = budget
+        self.device = device
         self._names = itertools.count()
 
     def keep(self, batch: Tensor) -> Tensor | _Spilled:
@@ -36,7 +38,7 @@ class Store:
     def fetch(self, kept: Tensor | _Spilled) -> Tensor:
         if isinstance(kept, _Spilled):
             kept = torch.from_numpy(np.fromfile(kept.path, np.float32)).view(kept.shape)
-        return kept.to(self._device)
+        return kept.to(self.device)
 
     def drop(self, kept: Tensor | _Spilled) -> None:
         if isinstance(kept, _Spilled):

@@ -1,27 +1,27 @@
-"""Read and validate a recipe file. A step's keys are its function's arguments, so the two cannot drift apart."""
+"""Read and validate a recipe file. A step's keys are its function's options, so the two cannot drift apart."""
 
 import difflib
-import inspect
 import tomllib
-import typing
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .. import api
-from ..compiler.options import Options, resolve
-from ..errors import RblnQuantError, UsageError, check_choice
-from ..formats.checkpoint import open_checkpoint
+from ..api.command import OPTIONS_OF, open_model
+from ..compiler.rules import resolve
+from ..errors import RblnQuantError
 from ..formats.describe import describe
-from ..planning import make_plan
-from ..recipe import Recipe
-from ..sizes import parse_size
-from ..target import SDKS
+from ..options.commands import CalibrateOptions, CompileOptions, EvaluateOptions, WriteOptions
+from ..options.declaration import Declared, Option, Options, declared
+from ..options.groups import GraphOptions, HubOptions, JobOptions
+from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
+from ..results import Settings
+from ..targets import SDKS
 
 VERSION = 1
 # In the order in which they run.
-FUNCTIONS: dict[str, Callable[..., dict[str, Any]]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "convert": api.convert,
     "quantize": api.quantize,
     "calibrate": api.calibrate_scales,
@@ -29,36 +29,50 @@ FUNCTIONS: dict[str, Callable[..., dict[str, Any]]] = {
     "report": api.report,
     "compile": api.compile,
 }
-WRITERS = ("convert", "quantize", "calibrate")
-_SHARED = {"npu": str, "sdk": str, "device": str, "cache_dir": str, "local_files_only": bool}
-_TOP = {"version": int, "source": str, "revision": str} | _SHARED
-_NOT_IN_RECIPES = ("source", "checkpoint", "overwrite", "revision", "push_to_hub", "public")
-_PATHS = ("source", "reference", "output", "data", "cache_dir", "sdk_python")
-_MAY_BE_NAMES = ("source", "reference", "sdk_python")  # of a Hub repository, or of a program on PATH
+_PRESETS = {preset.command: preset for preset in (CONVERT, QUANTIZE, CALIBRATE)}
+_SHARED = ("npu", "sdk", "device", "cache_dir", "local_files_only")  # given once, for every step that has them
+_TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
 
 @dataclass(frozen=True)
 class Step:
     name: str
     model: str  # the source, or the output of the step before
-    arguments: dict[str, Any]
+    arguments: Settings
+
+    def options(self) -> Options:
+        """Making them validates them."""
+        kind: Callable[..., Options] = OPTIONS_OF[FUNCTIONS[self.name]]
+        return kind(self.model, **self.arguments)
 
 
-def _checked(table: dict[str, Any], types: dict[str, Any], where: str, base: Path) -> dict[str, Any]:
+def _top_level_keys() -> dict[str, Declared]:
+    keys = {name: declared(CalibrateOptions)[name] for name in ("source", "revision", *_SHARED)}
+    for name, kind in {"version": int, **dict.fromkeys(FUNCTIONS, dict)}.items():
+        keys[name] = Declared(name=name, option=Option(), annotation=kind, default=MISSING)
+    return keys
+
+
+def _from_recipes_folder(value: str, option: Option, base: Path) -> str:
+    if not option.path or value.startswith("hf:"):
+        return value
+    path = base / Path(value).expanduser()
+    is_name = option.path == "path or name" and not path.exists() and not value.startswith(".")
+    return value if is_name else str(path)
+
+
+def _checked(table: Settings, keys: Mapping[str, Declared], *, where: str, base: Path) -> Settings:
     values = {}
     for written, value in table.items():
-        key = written.replace("-", "_")
-        if key not in types:
-            raise _unknown(where, written, types)
-        kinds = typing.get_args(types[key]) or (types[key],)
-        value = str(value) if key == "sdk" and isinstance(value, float) else value
-        if type(value) not in kinds and not (type(value) is int and float in kinds):
-            wanted = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}
-            raise RblnQuantError(f"{where}: {written} must be {wanted.get(kinds[0], 'a table')}, not {value!r}.")
-        if key in _PATHS and not value.startswith("hf:"):
-            path = base / Path(value).expanduser()
-            value = value if key in _MAY_BE_NAMES and not path.exists() and not value.startswith(".") else str(path)
-        values[key] = value
+        name = written.replace("-", "_")
+        if name not in keys:
+            raise _unknown(where, written, keys)
+        types, option = keys[name].types, keys[name].option
+        if option.choices and isinstance(value, float):  # as in sdk = 0.12
+            value = str(value)
+        if type(value) not in types and not (type(value) is int and float in types):
+            raise RblnQuantError(f"{where}: {written} must be {_TYPE_NAMES[types[0]]}, not {value!r}.")
+        values[name] = _from_recipes_folder(value, option, base) if isinstance(value, str) else value
     return values
 
 
@@ -68,13 +82,12 @@ def _unknown(where: str, key: str, known: Iterable[str]) -> RblnQuantError:
     return RblnQuantError(f"{where}: unknown key {key}. {hint}")
 
 
-def read_recipe(path: Path) -> list[Step]:
-    """Relative paths in the file start from the file's folder."""
+def _read_top_level(path: Path) -> Settings:
     try:
         document = tomllib.loads(path.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise RblnQuantError(f"{path} is not valid TOML in UTF-8: {error}. Fix it.") from None
-    top = _checked(document, _TOP | dict.fromkeys(FUNCTIONS, dict), str(path), path.parent)
+    top = _checked(document, _top_level_keys(), where=str(path), base=path.parent)
     if top.get("version", VERSION) != VERSION:
         raise RblnQuantError(
             f"{path} has version {top['version']}, but this release reads {VERSION}. Upgrade rbln-quant."
@@ -83,32 +96,34 @@ def read_recipe(path: Path) -> list[Step]:
         raise RblnQuantError(f"{path} needs a source and at least one step: {', '.join(f'[{n}]' for n in FUNCTIONS)}.")
     if "convert" in top and "quantize" in top:
         raise RblnQuantError(f"{path} has both [convert] and [quantize]. Keep one.")
+    return top
 
+
+def read_recipe(path: Path) -> list[Step]:
+    """Relative paths in the file start from the file's folder."""
+    top = _read_top_level(path)
     steps: list[Step] = []
     model, revision = top["source"], top.get("revision")
-    for name in (name for name in FUNCTIONS if name in top):
-        parameters, where = inspect.signature(FUNCTIONS[name]).parameters, f"{path} [{name}]"
-        types = {key: parameter.annotation for key, parameter in parameters.items() if key not in _NOT_IN_RECIPES}
-        arguments = {key: top[key] for key in _SHARED if key in top and key in types}
-        arguments |= {"revision": revision} if revision and "revision" in parameters else {}
+    for name, function in FUNCTIONS.items():
+        if name not in top:
+            continue
+        fields, where = declared(OPTIONS_OF[function]), f"{path} [{name}]"
+        keys = {key: field for key, field in fields.items() if field.option.in_recipes}
+        arguments = {key: top[key] for key in _SHARED if key in top and key in keys}
+        if revision and "revision" in fields:
+            arguments["revision"] = revision
         if name == "evaluate":
-            arguments |= {"save": model != top["source"]}
+            arguments["save"] = model != top["source"]
             if "reference" not in top[name]:
                 arguments |= {"reference": top["source"], "reference_revision": top.get("revision")}
-        arguments |= _checked(top[name], types, where, path.parent)
-        needed = [key for key in types if parameters[key].default is inspect.Parameter.empty]
-        needed += ["output"] * (name == "compile" and not arguments.get("dry_run"))
-        if missing := [key for key in needed if key not in arguments]:
+        arguments |= _checked(top[name], keys, where=where, base=path.parent)
+        if missing := [key for key, field in keys.items() if field.required and key not in arguments]:
             raise RblnQuantError(f"{where} needs {missing[0]}.")
         steps.append(Step(name, model, arguments))
-        if name in WRITERS:
+        if name in _PRESETS:
             model, revision = arguments["output"], None
     _validate(steps, path)
     return steps
-
-
-def _fields(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: arguments[field.name] for field in fields(kind) if field.name in arguments}
 
 
 def _validate(steps: list[Step], path: Path) -> None:
@@ -118,24 +133,24 @@ def _validate(steps: list[Step], path: Path) -> None:
         raise RblnQuantError(f"{path}: two steps have the same output. Give each its own.")
     plan = None
     for step in steps:
-        arguments = step.arguments
-        hub = (arguments.get("cache_dir"), arguments.get("local_files_only", False))
         try:
-            if (data := arguments.get("data")) and not data.startswith("hf:") and not Path(data).exists():
-                raise RblnQuantError(f"data {data} does not exist. Paths start from the recipe's folder.")
-            parse_size("max_memory", arguments.get("max_memory", 0))
-            if step.name in WRITERS:
-                recipe = Recipe(step.name, **_fields(Recipe, arguments))
-                plan = plan or make_plan(describe(open_checkpoint(step.model, arguments.get("revision"), *hub)), recipe)
-            elif step.name == "evaluate":
-                api.check_evaluation(arguments.get("samples"), arguments.get("seq_len"), arguments.get("max_kl"), True)
-                open_checkpoint(arguments["reference"], arguments.get("reference_revision"), *hub)
-            elif step.name == "compile":
-                check_choice("sdk", arguments.get("sdk"), SDKS)
-                options = Options(**_fields(Options, arguments))
-                if plan and plan.recipe.layout == "vllm":
-                    raise UsageError("the vllm layout cannot be compiled here: drop the layout, or this step.")
-                if plan:
-                    resolve(options, plan.source.architecture, plan.scheme, plan.sdk)
+            plan = _validate_step(step, plan)
         except RblnQuantError as error:
             raise RblnQuantError(f"{path} [{step.name}]: {error}") from None
+
+
+def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
+    """`plan` is that of the model which the step is given, and so is the result for the next one."""
+    options, data = step.options(), step.arguments.get("data")
+    if data and not data.startswith("hf:") and not Path(data).exists():
+        raise RblnQuantError(f"data {data} does not exist. Paths start from the recipe's folder.")
+    if isinstance(options, WriteOptions) and plan is None:
+        return make_plan(describe(open_model(step.model, options)), _PRESETS[step.name], options.part(JobOptions))
+    if isinstance(options, EvaluateOptions) and options.reference:
+        open_model(options.reference, replace(options.part(HubOptions), revision=options.reference_revision))
+    if isinstance(options, CompileOptions) and plan:
+        target = plan.output.target
+        if target.compile_obstacle:
+            raise RblnQuantError(f"the {target.layout} layout cannot be compiled here: drop the layout, or this step.")
+        resolve(options.part(GraphOptions), plan.source.architecture, scheme=plan.scheme, sdk=SDKS[target.sdk])
+    return plan

@@ -5,12 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..errors import RblnQuantError, explained
+from ..api.command import command
+from ..errors import RblnQuantError
 from ..formats.checkpoint import CARD
 from ..formats.manifest import EVALUATION, write_json
 from ..formats.repository import open_repository
 from ..formats.staging import check_output
+from ..options.commands import RunOptions
 from ..progress import log
+from ..results import RunResult, StepResult
 from ..version import __version__
 from .recipe_file import FUNCTIONS, Step, read_recipe
 
@@ -25,9 +28,12 @@ def _state(path: Path, also: tuple[str, ...] = ()) -> list:
 
 def _model_state(name: str, revision: str | None, step: Step) -> Any:
     folder = open_repository(
-        name, revision, step.arguments.get("cache_dir"), step.arguments.get("local_files_only", False)
+        name,
+        revision=revision,
+        cache_dir=step.arguments.get("cache_dir"),
+        local_files_only=step.arguments.get("local_files_only", False),
     )
-    return folder.revision or _state(folder.path, (EVALUATION,) * (step.name == "report"))
+    return folder.revision or _state(folder.path, also=(EVALUATION,) if step.name == "report" else ())
 
 
 def _fingerprint(step: Step) -> str:
@@ -35,9 +41,10 @@ def _fingerprint(step: Step) -> str:
     inputs = [__version__, arguments, _model_state(step.model, arguments.get("revision"), step)]
     if "reference" in arguments:
         inputs.append(_model_state(arguments["reference"], arguments.get("reference_revision"), step))
-    inputs += [
-        _state(Path(arguments[key]), also) for key, also in {"data": (CARD,), "output": ()}.items() if key in arguments
-    ]
+    if "data" in arguments:
+        inputs.append(_state(Path(arguments["data"]), also=(CARD,)))
+    if "output" in arguments:
+        inputs.append(_state(Path(arguments["output"])))
     if arguments.get("save"):
         inputs.append((Path(step.model) / EVALUATION).exists())
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
@@ -58,13 +65,14 @@ def _earlier(stamp: Path | None) -> dict[str, Any]:
         return {}
 
 
-@explained
-def run(recipe: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
+@command(RunOptions)
+def run(options: RunOptions) -> RunResult:
     """Validate a recipe file, then run its steps. A failed evaluation gate ends the run, with `passed` false.
 
     An output that an earlier run of a recipe wrote is replaced when it is out of date; any other needs `overwrite`.
     """
-    steps, done = read_recipe(Path(recipe).expanduser()), []
+    steps, overwrite = read_recipe(Path(options.recipe).expanduser()), options.overwrite
+    done: list[StepResult] = []
     for step in steps:
         if _stamp(step) and step.name not in ("evaluate", "report"):
             check_output(Path(step.arguments["output"]), None, overwrite or bool(_earlier(_stamp(step))))

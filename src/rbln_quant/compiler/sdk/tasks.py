@@ -32,7 +32,7 @@ def _export(checkpoint: str, architecture: str, options: dict[str, Any]) -> Any:
         """The vendor only warns of tensors that it drops, and then compiles for an hour."""
         model = load(*args, **kwargs)
         for text in (record.getMessage() for record in warnings.buffer):
-            # SDK 0.8 needs one spare weight_scale beside int4 weights.
+            # SDK 0.8 needs one extra weight_scale beside int4 weights.
             if _UNEXPECTED in text and not (text.count("'") == 2 and text.endswith(".weight_scale']")):
                 raise ValueError(text[:500])
         return model
@@ -47,9 +47,9 @@ def export(checkpoint: str, architecture: str, options: dict[str, Any], output: 
 
 
 def dry_run(
-    checkpoint: str, architecture: str, options: dict[str, Any], devices: int, prompts: list, steps: int, logits: str
+    checkpoint: str, architecture: str, options: dict[str, Any], devices: int, prompts: list, steps: int, outputs: str
 ) -> dict[str, Any]:
-    """Export through the stand-in. With prompts, generate and save the logits; without, run each graph once."""
+    """Export through the stand-in. With prompts, run them and save the outputs; without, run each graph once."""
     import torch
     from safetensors.torch import save_file
 
@@ -68,8 +68,13 @@ def dry_run(
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    if not model.rbln_config.can_generate:
+        hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state
+        save_file({"outputs": hidden.float().contiguous()}, outputs)
+        return {"tokens": []}
+
     model.generation_config.eos_token_id = None
     settings = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     result = model.generate(ids, attention_mask=mask, pad_token_id=0, **settings)
-    save_file({"logits": torch.stack(result.logits, 1).float().contiguous()}, logits)
+    save_file({"outputs": torch.stack(result.logits, 1).float().contiguous()}, outputs)
     return {"tokens": result.sequences[:, width:].tolist()}

@@ -19,6 +19,22 @@ SETTINGS_FILES = tuple(file for producer in PRODUCERS for file in producer.setti
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
+def _kv_spellings() -> dict[str, str]:
+    """The names of KV scales below an attention module, and whether each is for "k", "v" or "kv"."""
+    spellings: dict[str, str] = {}
+    for cached in ("k", "v", "kv"):
+        owners = ["", "attn.", "qkv_proj."]
+        if cached != "kv":
+            owners.append(f"{cached}_proj.")
+        spellings |= {f"{owner}{cached}_{name}": cached for owner in owners for name in ("scale", "scales")}
+    for producer in PRODUCERS:
+        spellings |= producer.kv_spellings
+    return spellings
+
+
+KV_SPELLINGS = _kv_spellings()
+
+
 class Unlabelled(CompressedTensors):
     """Scales without a quantization config: each tensor must speak for itself."""
 

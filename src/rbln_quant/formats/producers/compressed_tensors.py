@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import RblnQuantError
-from ...families import EMBEDDING, Shape
+from ...families import Shape
 from ..checkpoint import Checkpoint
 from ..header import TensorInfo
 from ..stored import (
@@ -50,10 +50,9 @@ class CompressedTensors(Producer):
         """The config group for a module. As in the library, a name beats a pattern, and a pattern beats a class."""
         groups = [group for group in (self.settings.get("config_groups") or {}).values() if isinstance(group, dict)]
         targets = [(target, group) for group in groups for target in group.get("targets") or []]
-        kind = "Embedding" if module.name == EMBEDDING else "Linear"
         found = [group for target, group in targets if target == module.name]
         found += [group for target, group in targets if target.startswith("re:") and re.match(target[3:], module.name)]
-        found += [group for target, group in targets if target == kind]
+        found += [group for target, group in targets if target == module.kind]
         return found[0] if found else {}
 
     def _block(self, spec: dict[str, Any], shape: Shape) -> Shape | None:

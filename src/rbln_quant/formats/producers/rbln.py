@@ -1,18 +1,17 @@
 """Our own output for SDK 0.9 and 0.8, whose quantization_config is the vendor's `quantization` dict."""
 
+from ...targets.optimum import OLD_QUANT_METHOD
 from ..stored import WEIGHT_SCALES, Inputs, Module, Storage, byte_storage
 from .base import Producer
-
-METHOD = "rbln"
 
 
 class Rbln(Producer):
     name = "rbln-quant"
-    methods = (METHOD,)
+    methods = (OLD_QUANT_METHOD,)
 
     def storage(self, module: Module) -> Storage:
         storage = byte_storage(module, self.settings["weights"], None)
-        module.take(*WEIGHT_SCALES)  # the spare copy that SDK 0.8 wants
+        module.take(*WEIGHT_SCALES)  # the second copy that SDK 0.8 wants
         return storage
 
     def inputs(self, module: Module) -> Inputs | None:

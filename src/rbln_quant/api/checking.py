@@ -1,0 +1,130 @@
+"""The functions that describe, run, score and report on a model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from ..errors import RblnQuantError
+from ..formats.checkpoint import Checkpoint
+from ..formats.describe import describe
+from ..formats.manifest import EVALUATION, local_manifest, read_manifest, target_of, write_json
+from ..formats.producers import SETTINGS_FILES
+from ..formats.repository import open_repository
+from ..options.commands import EvaluateOptions, GenerateOptions, InspectOptions, LoadOptions, ReportOptions
+from ..options.groups import JobOptions
+from ..planning.overview import overview
+from ..reporting.card import write_card
+from ..reporting.page import is_report, render, verdict
+from ..reporting.usage import npu_of
+from ..results import Evaluation, Generation, Inspection, Manifest, Report, Scores
+from ..scheme import QuantizationConfig
+from .command import command, open_model
+
+
+@command(InspectOptions)
+def inspect(options: InspectOptions) -> Inspection:
+    """A checkpoint's format, scheme, scales and size, and what `convert` would do with these options."""
+    return overview(open_model(options.source, options), options.part(JobOptions))
+
+
+@command(LoadOptions)
+def load(options: LoadOptions) -> Any:
+    """A float32 transformers model with quantized linears and KV scales in place, or only its first `layers`.
+
+    A producer's checkpoint is loaded as `convert` would write it: by default, or for `quantization`.
+    """
+    checkpoint, scheme = open_model(options.source, options), options.quantization
+
+    from ..runtime.loading import Runnable
+
+    if scheme is None:
+        return Runnable.as_stored(checkpoint).load(options.layers)
+    if not isinstance(scheme, QuantizationConfig):
+        scheme = QuantizationConfig.from_dict(scheme)
+    return Runnable.as_scheme(checkpoint, scheme).load(options.layers)
+
+
+def _open_reference(options: EvaluateOptions, manifest: Manifest | None) -> Checkpoint | None:
+    """By default, a Hub source is taken at the commit that the checkpoint was made from."""
+    if options.reference is None:
+        return None
+    revision = options.reference_revision
+    if manifest and not revision and str(options.reference) == manifest["source"].get("name"):
+        revision = manifest["source"].get("revision")
+    reference = open_model(options.reference, replace(options, revision=revision))
+    describe(reference)  # whatever the headers show is refused before a download
+    return reference
+
+
+def _passes(scores: Scores, options: EvaluateOptions) -> bool:
+    if options.max_kl is not None and scores["kl"] is not None and scores["kl"] > options.max_kl:
+        return False
+    return options.min_cosine is None or scores["cosine"] is None or scores["cosine"] >= options.min_cosine
+
+
+@command(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> Evaluation:
+    """Perplexity, KL and top-1 agreement, or the embeddings' cosine, under simulated NPU arithmetic.
+
+    `passed` is false if KL exceeds `max_kl`, or the cosine is below `min_cosine`.
+    """
+    checkpoint = open_model(options.checkpoint, options)
+    manifest = read_manifest(checkpoint.folder)
+    if options.save and (manifest is None or checkpoint.folder.revision):
+        raise RblnQuantError(
+            f"--save writes only into a local folder that rbln-quant wrote, which {options.checkpoint} is not."
+        )
+    reference = _open_reference(options, manifest)
+
+    from ..evaluation.scores import score
+    from ..runtime.loading import Runnable
+
+    model = Runnable.as_stored(checkpoint)
+    scores = score(model, describe(reference.download(SETTINGS_FILES)) if reference else None, options)
+    result: Evaluation = {
+        "checkpoint": str(options.checkpoint),
+        "reference": str(options.reference) if reference else None,
+        "data": str(options.data),
+        "quantization": model.scheme.to_dict() if model.scheme else None,
+        "npu": npu_of(manifest) if manifest and not target_of(manifest).compile_obstacle else None,
+        "max_kl": options.max_kl,
+        "min_cosine": options.min_cosine,
+        "passed": _passes(scores, options),
+        "saved": options.save,
+        **scores,
+    }
+    if options.save and manifest:
+        write_json(checkpoint.folder.path / EVALUATION, result)
+        write_card(checkpoint.folder.path, manifest, result)
+    return result
+
+
+@command(GenerateOptions)
+def generate(options: GenerateOptions) -> Generation:
+    """Continue a prompt in the simulator, greedily at temperature 0. `stream` is called with each new piece of text."""
+    checkpoint = open_model(options.checkpoint, options)
+
+    from ..compiler.generation import generate_text
+    from ..runtime.loading import Runnable
+
+    return generate_text(Runnable.as_stored(checkpoint), options)
+
+
+@command(ReportOptions)
+def report(options: ReportOptions) -> Report:
+    """Write one self-contained HTML page on a folder that rbln-quant wrote."""
+    folder, page = Path(options.checkpoint).expanduser(), Path(options.output).expanduser()
+    manifest = local_manifest(folder)
+    if not manifest or not manifest["quantization"]:
+        raise RblnQuantError(
+            f"{options.checkpoint} is not a local folder that convert, quantize or calibrate wrote, so there is "
+            "nothing to report on. `rbln-quant inspect` describes any checkpoint."
+        )
+    if page.exists() and not (options.overwrite or is_report(page)):
+        raise RblnQuantError(f"{page} exists and is not a report. Pass --overwrite, or choose another name.")
+    files = open_repository(folder)
+    evaluation = cast(Evaluation, files.json(EVALUATION)) if files.exists(EVALUATION) else None
+    html = render(str(options.checkpoint), manifest, evaluation)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(html, encoding="utf-8", errors="replace")
+    return Report(output=str(page), url=page.resolve().as_uri(), verdict=verdict(manifest, evaluation)[1])

@@ -1,0 +1,39 @@
+"""A public function takes the fields of its options as arguments."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from ..errors import explained
+from ..formats.checkpoint import Checkpoint, open_checkpoint
+from ..options.declaration import Options, declared
+from ..options.groups import HubOptions, PathLike
+
+P = ParamSpec("P")
+Declaration = TypeVar("Declaration", bound=Options)
+Result = TypeVar("Result")
+
+OPTIONS_OF: dict[Callable[..., Any], type[Options]] = {}  # for the command line and for recipe files
+
+
+def command(kind: Callable[P, Declaration]) -> Callable[[Callable[[Declaration], Result]], Callable[P, Result]]:
+    def decorate(function: Callable[[Declaration], Result]) -> Callable[P, Result]:
+        @explained
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+            return function(kind(*args, **kwargs))
+
+        assert isinstance(kind, type)
+        signature, options = inspect.signature(kind), declared(kind)
+        parameters = [each.replace(annotation=options[name].annotation) for name, each in signature.parameters.items()]
+        returns = function.__annotations__["return"]
+        vars(call)["__signature__"] = signature.replace(parameters=parameters, return_annotation=returns)
+        OPTIONS_OF[call] = kind
+        return call
+
+    return decorate
+
+
+def open_model(name: PathLike, hub: HubOptions) -> Checkpoint:
+    return open_checkpoint(name, revision=hub.revision, cache_dir=hub.cache_dir, local_files_only=hub.local_files_only)

@@ -1,0 +1,72 @@
+"""The functions that write a model. Each returns the manifest, with `output` added."""
+
+from pathlib import Path
+
+from ..compiler.rules import rbln_config, resolve
+from ..errors import RblnQuantError
+from ..formats.describe import describe
+from ..formats.producers import SETTINGS_FILES
+from ..formats.publishing import check_push, push
+from ..formats.staging import check_output
+from ..options.commands import CalibrateOptions, ConvertOptions, QuantizeOptions, WriteOptions
+from ..options.groups import GraphOptions, JobOptions, MachineOptions
+from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, Preset, make_plan
+from ..reporting.usage import export_call
+from ..results import Written
+from ..targets import SDKS, npu_for
+from .command import command, open_model
+
+
+@command(ConvertOptions)
+def convert(options: ConvertOptions) -> Written:
+    """Make a third-party quantized checkpoint RBLN-ready."""
+    return _write(CONVERT, options)
+
+
+@command(QuantizeOptions)
+def quantize(options: QuantizeOptions) -> Written:
+    """Quantize a float model, or requantize a quantized one."""
+    return _write(QUANTIZE, options)
+
+
+@command(CalibrateOptions)
+def calibrate_scales(options: CalibrateOptions) -> Written:
+    """Measure a quantized checkpoint's activation and KV scales. Codes that fit stay as they are."""
+    return _write(CALIBRATE, options)
+
+
+def _write(preset: Preset, options: WriteOptions) -> Written:
+    job, machine, folder = options.part(JobOptions), options.part(MachineOptions), Path(options.output).expanduser()
+    checkpoint = open_model(options.source, options)
+    plan = make_plan(describe(checkpoint), preset, job)
+    check_output(folder, checkpoint.folder.path if checkpoint.local else None, options.overwrite)
+    check_push(options.push_to_hub, public=options.public, overwrite=options.overwrite)
+    if not checkpoint.local:  # planned again, now that the scales' values can be read
+        plan = make_plan(describe(checkpoint.download(SETTINGS_FILES)), preset, job)
+
+    from ..pipeline.run import run_pipeline
+
+    manifest, leads = run_pipeline(
+        plan, folder, overwrite=options.overwrite, device=machine.device, memory=machine.memory
+    )
+    pushed = push(folder, options.push_to_hub, public=options.public) if options.push_to_hub and leads else None
+    return {
+        "output": str(folder),
+        "export_call": _export_call(plan, folder),
+        "pushed": pushed,
+        "experts": plan.source.architecture.has_experts,
+        **manifest,
+    }
+
+
+def _export_call(plan: Plan, folder: Path) -> str | None:
+    if plan.output.target.compile_obstacle:
+        return None
+    architecture, sdk = plan.source.architecture, SDKS[plan.output.target.sdk]
+    asked = GraphOptions(npu=plan.options.npu or npu_for(plan.scheme).example)
+    try:
+        graph, _ = resolve(asked, architecture, scheme=plan.scheme, sdk=sdk)
+    except RblnQuantError:  # there are no valid defaults; `compile` says why
+        return None
+    settings = rbln_config(graph, sdk, scheme=plan.scheme, model_type=architecture.model_type)
+    return export_call(str(folder), architecture.class_name, settings)

@@ -1,0 +1,71 @@
+"""While fitting: choose the channel gains and the scale with which a linear's input is rounded."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..families import Feed
+from ..planning import Plan, steps
+from ..quant.rounding import fake_quantize, fake_quantize_per_token
+from ..runtime.block import Block
+from ..runtime.ranks import Ranks
+from ..runtime.states import States
+from .observers import input_observer, set_input_scale
+from .transforms import centred
+
+_ALIGN_STEPS, _ALIGN_STRIDE = 8, 4  # gains tried within an octave, on every fourth token
+
+
+@dataclass(frozen=True)
+class InputRounding:
+    dtype: str = "fp16"
+    gain: Tensor | None = None  # for each channel
+    scale: float | None = None  # None for one per token
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return values if self.gain is None else values * self.gain
+
+    def rounded(self, values: Tensor) -> Tensor:
+        if self.dtype == "fp16":
+            return values
+        if self.scale is None:
+            return fake_quantize_per_token(self.scaled(values))
+        return fake_quantize(self.scaled(values), self.scale, self.dtype)
+
+
+def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: States, ranks: Ranks) -> InputRounding:
+    """The gains are folded into the block, and its readers get the scale. `inputs` are from before the gains."""
+    dtype = plan.scheme.activations
+    if dtype == "fp16":
+        return InputRounding()
+    # Gains on rows go into their scales, which per-tensor fp8 lacks. On values, they would outdate a measured V scale.
+    takes_gains = feed.through == "norm" or (feed.through == "rows" and not plan.grid.per_tensor)
+    smooth = plan.step(steps.SmoothInputs) if takes_gains else None
+    gain = torch.ones_like(inputs[0][0, 0])
+    if smooth:
+        peaks = ranks.max(torch.stack([values.abs().amax((0, 1)) for values in inputs]).amax(0))
+        gain = centred(peaks**-smooth.strength)
+
+    scale = None
+    if measure := plan.step(steps.MeasureInputScales):
+        observer = input_observer(measure, block, feed, dtype=dtype)
+        for values in inputs:
+            observer.see(values * gain if smooth else values)
+        scale, seen = observer.choose_scale(ranks, headroom=smooth.headroom if smooth else 1.0)
+        set_input_scale(block, feed, scale, seen)
+        if takes_gains and plan.step(steps.AlignInputs):
+            gain = gain * _aligned(inputs, gain / scale, ranks)
+    block.rescale(feed, gain)
+    return InputRounding(dtype, gain, scale)
+
+
+def _aligned(inputs: States, to_codes: Tensor, ranks: Ranks) -> Tensor:
+    """fp8 is twice as fine just below a power of two as just above, which matters for near-constant channels."""
+    gains = torch.logspace(0, 1 / _ALIGN_STEPS - 1, _ALIGN_STEPS, base=2).to(to_codes.device)
+    errors = []
+    for values in inputs:
+        sample = values.flatten(0, 1)[1::_ALIGN_STRIDE] * to_codes
+        by_gain = [fake_quantize(sample, 1 / gain, "fp8").sub_(sample).square_().sum(0) for gain in gains]
+        errors.append(torch.stack(by_gain))
+    return gains[ranks.sum(torch.stack(errors).sum(0)).argmin(0)]

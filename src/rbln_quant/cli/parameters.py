@@ -1,0 +1,45 @@
+"""A command's arguments and flags, from the options that its function declares."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..api.command import OPTIONS_OF
+from ..options.declaration import Declared, declared, flag
+
+
+def json_flag() -> click.Option:
+    return click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+
+
+def _type_of(field: Declared) -> click.ParamType:
+    if field.option.choices:
+        return click.Choice(field.option.choices)
+    if field.option.path:
+        return click.Path(readable=False)  # completes as a path; the library explains what is wrong with one
+    if str in field.types:
+        return click.STRING
+    return click.FLOAT if float in field.types else click.IntRange(min=field.option.least)
+
+
+def _parameter(field: Declared) -> click.Parameter:
+    option = field.option
+    if option.argument:
+        return click.Argument([field.name], type=_type_of(field))
+    names = [flag(field.name), *option.aliases, field.name]
+    if bool in field.types:
+        return click.Option(names, is_flag=True, help=option.help)
+    settings: dict[str, Any] = {"required": True}
+    if not field.required:
+        settings = {"default": field.default, "show_default": field.default is not None}
+    return click.Option(names, type=_type_of(field), metavar=option.metavar, help=option.help, **settings)
+
+
+def command_for(function: Callable[..., Any]) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command that takes the function's options, and --json."""
+    fields = declared(OPTIONS_OF[function])
+    in_order = [fields[name] for name in inspect.signature(function).parameters]
+    parameters = [_parameter(field) for field in in_order if field.option.on_command_line]
+    return click.command(params=[*parameters, json_flag()])

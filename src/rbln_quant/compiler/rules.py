@@ -1,0 +1,176 @@
+"""Compile options: valid defaults, every rule that the SDK or the NPU imposes, and the memory that results."""
+
+import math
+from dataclasses import replace
+
+from ..errors import RblnQuantError
+from ..families import Architecture
+from ..options.declaration import flag
+from ..options.groups import EAGER, FLASH, GraphOptions
+from ..results import DeviceMemory, Settings
+from ..scheme import BITS, QuantizationConfig
+from ..sizes import format_size
+from ..targets import Optimum, check_npu, npu_named
+from ..targets.npus import CHUNK_MULTIPLE, AttentionLimits
+
+_ANY_MODEL = ("npu", "batch_size", "num_devices", "use_attention_mask", "max_seq_len")
+
+
+def rbln_config(
+    graph: GraphOptions, sdk: Optimum, *, scheme: QuantizationConfig | None, model_type: object
+) -> Settings:
+    settings: Settings = {"quantization": scheme.to_dict()} if scheme else {}
+    for name, value in graph.changed().items():
+        settings[sdk.device_option if name == "num_devices" else name] = value
+    return settings | sdk.family_options(model_type, graph.prefill_chunk_size) | {"create_runtimes": False}
+
+
+def check_passed_on(options: GraphOptions, model_type: object) -> None:
+    """For a float model of a family whose wiring is not known here."""
+    if unknown := [flag(name) for name in options.changed() if name not in _ANY_MODEL]:
+        raise RblnQuantError(
+            f"{unknown[0]} cannot be checked for a {model_type} model: drop it, or call the SDK yourself."
+        )
+
+
+def memory(options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> DeviceMemory:
+    """Bytes on each device, with floats at 16 bits and without the compiler's own buffers."""
+    devices = options.num_devices or 1
+    values = sum(math.prod(linear.shape) for block in architecture.blocks for linear in block.projections.values())
+    tables = 1 if architecture.headless else 2
+    weights = values * BITS[scheme.weights if scheme else "fp16"] // 8
+    weights += 2 * tables * architecture.vocabulary * architecture.hidden
+    cached = 0
+    for attention in architecture.attentions:
+        positions = (attention.window or options.max_seq_len or 0) * (options.batch_size or 1)
+        cached += 2 * positions * math.ceil(attention.kv_heads / devices) * attention.head_dim
+    return DeviceMemory(
+        weights=weights // devices,
+        kv_cache=cached * BITS[scheme.kv_caches if scheme else "fp16"] // 8,
+        available=npu_named(options.npu).memory,
+    )
+
+
+def _fits(use: DeviceMemory) -> bool:
+    return use["weights"] + use["kv_cache"] <= use["available"]
+
+
+def resolve(
+    asked: GraphOptions, architecture: Architecture, *, scheme: QuantizationConfig | None, sdk: Optimum
+) -> tuple[GraphOptions, list[str]]:
+    """Options with every default filled in and every rule checked, and notes on them."""
+    limits = sdk.limits(npu_named(asked.npu))
+    _check_model(asked, architecture, scheme=scheme, sdk=sdk)
+    options = _with_defaults(asked, architecture, scheme=scheme, sdk=sdk)
+    _check_lengths(options, architecture, limits)
+
+    notes, length, use = [], options.max_seq_len or 0, memory(options, architecture, scheme)
+    if length < architecture.context and not asked.max_seq_len:
+        notes.append(f"max_seq_len is {length} of the model's {architecture.context} positions; --max-seq-len sets it.")
+    if length > architecture.context:
+        notes.append(
+            f"max_seq_len {length} is beyond the {architecture.context} positions that the model was made for."
+        )
+    if not _fits(use):
+        notes.append(
+            f"Weights and cache need {format_size(use['weights'] + use['kv_cache'])} on each device, which has "
+            f"{format_size(use['available'])}. Expect a failure: raise --num-devices, or lower --max-seq-len."
+        )
+    return options, notes
+
+
+def _check_model(
+    options: GraphOptions, architecture: Architecture, *, scheme: QuantizationConfig | None, sdk: Optimum
+) -> None:
+    sdk.check_model(architecture, options.npu)
+    if scheme:
+        check_npu(options.npu, scheme)
+        if obstacle := sdk.scheme_obstacle(scheme):
+            raise RblnQuantError(obstacle)
+        if scheme.kv_caches == "fp8" and any(architecture.windows):
+            raise RblnQuantError("The SDK has no fp8 KV cache for a sliding window: convert with --kv-cache fp16.")
+    heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
+    valid = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if (options.num_devices or 1) not in valid:
+        raise RblnQuantError(
+            f"--num-devices {options.num_devices} cannot share out {heads} heads and {kv_heads} KV heads evenly. "
+            f"Use {', '.join(map(str, valid))}."
+        )
+    if options.use_attention_mask and all(architecture.windows):
+        raise RblnQuantError("The SDK refuses an attention mask when every layer slides: drop --use-attention-mask.")
+
+
+def _largest_divisor(number: int, at_most: int, step: int) -> int | None:
+    return next((n for n in range(at_most // step * step, 0, -step) if number % n == 0), None)
+
+
+def _with_defaults(
+    asked: GraphOptions, architecture: Architecture, *, scheme: QuantizationConfig | None, sdk: Optimum
+) -> GraphOptions:
+    npu = npu_named(asked.npu)
+    limits = sdk.limits(npu)
+    partition, length = asked.kvcache_partition_len, asked.max_seq_len
+    flash = asked.attn_impl == FLASH or (not asked.attn_impl and bool(partition or (length or 0) > limits.eager_length))
+    if flash:
+        partition = partition or asked.kvcache_block_size
+    elif not length:
+        length = asked.kvcache_block_size
+    if not length:
+        step = (partition or limits.partitions[0]) if flash else asked.prefill_chunk_size or CHUNK_MULTIPLE
+        shortest = 2 * step if flash else step
+        length = min(architecture.context, limits.eager_length)
+        while length > 4096 and not _fits(memory(replace(asked, max_seq_len=length), architecture, scheme)):
+            length //= 2
+        length = max(shortest, length // step * step)
+    if flash and not partition:
+        most = min(limits.default_partition, length // 2)
+        partition = max(limits.partitions[0], _largest_divisor(length, most, CHUNK_MULTIPLE) or 0)
+    usual = sdk.usual_chunk(npu, architecture.model_type)
+    return replace(
+        asked,
+        max_seq_len=length,
+        batch_size=asked.batch_size or 1,
+        num_devices=asked.num_devices or 1,
+        attn_impl=FLASH if flash else EAGER,
+        kvcache_partition_len=partition,
+        kvcache_block_size=asked.kvcache_block_size or (partition if flash else length),
+        prefill_chunk_size=asked.prefill_chunk_size
+        or _largest_divisor(length, usual, CHUNK_MULTIPLE)
+        or CHUNK_MULTIPLE,
+    )
+
+
+def _check_lengths(options: GraphOptions, architecture: Architecture, limits: AttentionLimits) -> None:
+    length, chunk, partition = options.max_seq_len or 0, options.prefill_chunk_size or 0, options.kvcache_partition_len
+    flash, (least, most) = options.attn_impl == FLASH, limits.partitions
+    window = max(window or 0 for window in architecture.windows)
+    if chunk % CHUNK_MULTIPLE:
+        raise RblnQuantError(f"--prefill-chunk-size {chunk} must be a multiple of {CHUNK_MULTIPLE}.")
+    if length % chunk:
+        raise RblnQuantError(
+            f"--max-seq-len {length} must be a multiple of the prefill chunk, {chunk}, or it overruns the cache."
+        )
+    if partition and not flash:
+        raise RblnQuantError("--kvcache-partition-len is for flash attention: drop it, or use --attn-impl flash_attn.")
+    if not flash and length > limits.eager_length:
+        raise RblnQuantError(
+            f"--max-seq-len {length} is above the {limits.eager_length} of eager attention on {options.npu}: "
+            "lower it, or use --attn-impl flash_attn."
+        )
+    if partition and not least <= partition <= most:
+        raise RblnQuantError(f"--kvcache-partition-len {partition} must be from {least} to {most} on {options.npu}.")
+    if partition and (length % partition or length < 2 * partition):
+        raise RblnQuantError(
+            f"With flash attention, --max-seq-len {length} must be a multiple of the partition, {partition}, "
+            "and at least twice it."
+        )
+    if options.kvcache_block_size != (partition or length):
+        raise RblnQuantError(
+            f"--kvcache-block-size {options.kvcache_block_size} must equal the "
+            f"{'partition' if flash else 'sequence'} length, {partition or length}."
+        )
+    if window and window + chunk > limits.window_and_chunk:
+        raise RblnQuantError(
+            f"The sliding window, {window}, plus the prefill chunk, {chunk}, is above the {limits.window_and_chunk} "
+            f"that {options.npu} takes. Lower --prefill-chunk-size, or the model's sliding_window."
+        )

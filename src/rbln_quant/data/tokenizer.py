@@ -1,0 +1,41 @@
+"""A checkpoint's tokenizer."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..errors import RblnQuantError
+from ..formats.checkpoint import CONFIG
+from ..formats.describe import Source
+from ..formats.manifest import write_json
+from ..formats.output import float_config
+from ..formats.tokenizer_files import write_companions
+
+
+def load_tokenizer(source: Source, way_out: str = "") -> Any:
+    """As transformers will load it from the output folder."""
+    folder, cause = source.checkpoint.folder, "it has no tokenizer files"
+    if any(file.startswith(("tokenizer.", "vocab.", "spiece.", "tekken.")) for file in folder.files):
+        with tempfile.TemporaryDirectory() as name:
+            copy = Path(name)
+            write_companions(source.checkpoint, copy, relabelled=bool(source.architecture.relabelling))
+            write_json(copy / CONFIG, float_config(source))
+            try:
+                return transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
+            except Exception as error:  # tokenizers raises bare Exceptions
+                cause = f"its tokenizer does not load ({error})"
+    raise RblnQuantError(
+        f"Text cannot be read for {folder.name}: {cause}. Copy the base model's tokenizer files there{way_out}."
+    )
+
+
+def added_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and after it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    ids, special = encoded.input_ids, encoded.special_tokens_mask
+    own = [position for position, flag in enumerate(special) if not flag]
+    if not own:
+        return [], []
+    return ids[: own[0]], ids[own[-1] + 1 :]

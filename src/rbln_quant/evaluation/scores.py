@@ -1,0 +1,123 @@
+"""From a checkpoint, its reference and a text to the scores that suit the model: logits', embeddings', or both."""
+
+import math
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..data.tokenizer import added_tokens, load_tokenizer
+from ..data.windows import batched, scoring_windows
+from ..errors import RblnQuantError, some
+from ..formats.describe import Source
+from ..options.commands import EvaluateOptions
+from ..options.groups import DEFAULT_SEQ_LEN
+from ..results import Scores
+from ..runtime.device import resolve_device
+from ..runtime.loading import Runnable
+from ..runtime.states import Store
+from .embeddings import cosines
+from .logits import REFERENCE, token_means
+from .streams import Streams, added, run_streams
+
+_KEEP_THE_COSINE = ("Transformer", "Pooling", "Normalize")  # sentence-transformers' modules that are accounted for
+
+
+def _check_comparable(models: list[Source], options: EvaluateOptions) -> None:
+    ours, theirs = models[0].architecture, models[-1].architecture
+    embeds = any(model.embeds for model in models)
+    if theirs.vocabulary != ours.vocabulary or (embeds and theirs.hidden != ours.hidden):
+        raise RblnQuantError(
+            f"The reference has {theirs.vocabulary} tokens and {theirs.hidden} channels, and the checkpoint "
+            f"{ours.vocabulary} and {ours.hidden}, so they are different models. "
+            "Give the checkpoint's own source as --reference."
+        )
+    if ours.headless and len(models) == 1:
+        raise RblnQuantError(
+            f"{options.checkpoint} is a {ours.class_name}, which has no logits and so no perplexity. "
+            "Give its source as --reference, to compare their embeddings."
+        )
+    if options.max_kl is not None and (ours.headless or theirs.headless):
+        raise RblnQuantError("An embedding model has no logits to measure KL on: use --min-cosine, not --max-kl.")
+    if options.min_cosine is not None and not embeds:
+        raise RblnQuantError(f"{options.checkpoint} is not an embedding model: use --max-kl, not --min-cosine.")
+
+
+def _batches(models: list[Source], options: EvaluateOptions, *, with_special_tokens: bool) -> list[Tensor]:
+    """An embedding model may pool the end token that its tokenizer adds, so its windows have the special tokens."""
+    architecture, data = models[0].architecture, str(options.data)
+    try:
+        tokenizer = load_tokenizer(models[0])
+    except RblnQuantError:
+        tokenizer = load_tokenizer(models[-1])
+    opening, closing = added_tokens(tokenizer) if with_special_tokens else ([], [])
+    length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
+    length = max(1, length - len(opening) - len(closing))
+    windows = scoring_windows(data, tokenizer, length=length, count=options.samples)
+    if not all(0 <= token < architecture.vocabulary for window in windows for token in window):
+        raise RblnQuantError(
+            f"{data} has token ids outside the model's {architecture.vocabulary}. Tokenize it for this model."
+        )
+    return batched([opening + window + closing for window in windows])
+
+
+def _not_finite(what: str) -> RblnQuantError:
+    return RblnQuantError(f"The {what} are not finite on this text. Check the checkpoint's scales and the reference.")
+
+
+def _score_logits(scores: Scores, streams: Streams, batches: list[Tensor]) -> None:
+    means = token_means(streams, batches)
+    if not all(math.isfinite(mean.loss + mean.kl) for mean in means.values()):
+        raise _not_finite("logits")
+    perplexities = {name: float(torch.tensor(mean.loss, dtype=torch.float64).exp()) for name, mean in means.items()}
+    whole = list(streams.parts)[-1]
+    scores["perplexity"] = perplexities[whole]
+    if streams.reference:
+        scores["reference_perplexity"] = perplexities[REFERENCE]
+        scores["kl"] = max(0.0, means[whole].kl)
+        scores["top1"] = means[whole].top1
+        scores["kl_by_source"] = added({part: means[part].kl for part in streams.parts})
+
+
+def _score_embeddings(scores: Scores, streams: Streams, models: list[Source]) -> None:
+    assert streams.reference
+    modules = models[0].checkpoint.sentence_modules
+    if not modules.pooling:
+        modules = models[-1].checkpoint.sentence_modules
+    if not modules.pooling:
+        scores["notes"].append("No sentence-transformers file says how to pool, so the last token is the embedding.")
+    if later := [kind for kind in modules.kinds if kind not in _KEEP_THE_COSINE]:
+        scores["notes"].append(f"The cosine is of the pooled embeddings, before these modules: {some(later)}.")
+    found = cosines(streams.whole, streams.reference, modules.pooling or ["lasttoken"])
+    if not found.isfinite().all():
+        raise _not_finite("embeddings")
+    scores["cosine"], scores["worst_cosine"] = float(found.mean()), float(found.min())
+
+
+@torch.no_grad()
+def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -> Scores:
+    models = [model.source, reference] if reference else [model.source]
+    _check_comparable(models, options)
+    has_logits = not any(source.architecture.headless for source in models)
+    batches = _batches(models, options, with_special_tokens=not has_logits)
+    with tempfile.TemporaryDirectory(prefix="rbln-quant-") as folder:
+        store = Store(Path(folder), options.memory, resolve_device(options.device))
+        streams = run_streams(model, reference, batches=batches, store=store)
+        scores = Scores(
+            tokens=sum(ids.numel() for ids in batches),
+            perplexity=None,
+            reference_perplexity=None,
+            kl=None,
+            top1=None,
+            kl_by_source=None,
+            cosine=None,
+            worst_cosine=None,
+            layers=streams.layers,
+            notes=[],
+        )
+        if has_logits:
+            _score_logits(scores, streams, batches)
+        if reference and any(source.embeds for source in models):
+            _score_embeddings(scores, streams, models)
+    return scores

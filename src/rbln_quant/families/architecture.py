@@ -1,0 +1,166 @@
+"""A family's spec applied to one config.json."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..errors import RblnQuantError
+from . import refusals
+from .catalog import FAMILIES
+from .config import DecoderConfig, bad_setting
+from .rope import rope_settings
+from .spec import Adjustment, AttentionSpec, Equivalent, ModelSpec, Relabelling, Role
+
+# They would run a checkpoint's code, or describe the process that saved it.
+_REMOVED_KEYS = ("auto_map", "_name_or_path", "_attn_implementation", "attn_implementation")
+_RECOMPUTED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+class Architecture:
+    """The model as it is run and written: a relabelled family appears here as its equivalent.
+
+    `saved_headless` says that the weights are the base class's, whatever class the config names.
+    `second_choice` asks for a relabelling's other equivalent.
+    """
+
+    def __init__(self, config: Mapping[str, Any], *, saved_headless: bool = False, second_choice: bool = False) -> None:
+        family = FAMILIES.get(str(config.get("model_type")))
+        if family is None:
+            raise refusals.unknown_family(config)
+        self.source_type = family.model_type
+        self.headless = _is_headless(config, family, saved_headless)
+        self.relabelling = family if isinstance(family, Relabelling) else None
+
+        if isinstance(family, Relabelling):
+            self._equivalent, config = _relabelled(config, family, second_choice)
+        else:
+            self._equivalent = Equivalent(spec=family, change="")
+        self.spec = spec = self._equivalent.spec
+        self.change = self._equivalent.change
+        self.zero_biases = [f"{name}.bias" for name in self._equivalent.zero_biases]
+        self._outer = config
+        self.config = DecoderConfig(_decoder_settings(config, spec), spec.defaults)
+        self._rope = rope_settings(self.config)
+        if self.config.get("use_bidirectional_attention"):
+            raise refusals.bidirectional(config, "use_bidirectional_attention")
+        if self.config.get("is_causal") is False:
+            raise refusals.bidirectional(config, "is_causal: false")
+
+        self.model_type = spec.model_type
+        self.class_name = spec.headless_class if self.headless and spec.headless_class else spec.class_name
+        self.names = spec.names.without_head() if self.headless else spec.names
+        self.hidden = self.config.hidden
+        self.vocabulary = self.config.vocabulary
+        self.context = self.config.context
+        self.tied = bool(config.get("tie_word_embeddings", self.config.get("tie_word_embeddings")))
+        self.blocks = [spec.block(self.config, index) for index in range(self.config.layers)]
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [block.attention for block in self.blocks if block.attention]
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [attention.window for attention in self.attentions]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(block.experts for block in self.blocks)
+
+    @property
+    def has_biases(self) -> bool:
+        return any(linear.bias for block in self.blocks for linear in block.linears.values())
+
+    @property
+    def has_post_norms(self) -> bool:
+        return any(branch.post_norm for block in self.blocks for branch in block.branches)
+
+    @property
+    def caps_attention(self) -> bool:
+        return bool(self.config.get("attn_logit_softcapping"))
+
+    @property
+    def fused(self) -> Mapping[str, tuple[str, ...]]:
+        return self.relabelling.fused if self.relabelling else {}
+
+    def adjustment(self, role: Role) -> Adjustment:
+        return self._equivalent.adjustments.get(role, Adjustment())
+
+    def check_equivalent(self) -> None:
+        """Refuse to run or write a model that its relabelling would change."""
+        if self.relabelling and self._equivalent.obstacle:
+            raise refusals.UnsupportedModelError(
+                f"The SDK cannot quantize {self.relabelling.class_name} itself, and {self._equivalent.obstacle}"
+            )
+
+    def our_name(self, stored: str) -> str:
+        """A stored tensor's name in the output. As in transformers, the base class's prefix may be absent or extra."""
+        for pattern, replacement in (self.relabelling or self.spec).renames:
+            stored = re.sub(pattern, replacement, stored)
+        base = self.spec.names.decoder.partition(".")[0]
+        if self.headless:
+            return stored.removeprefix(f"{base}.")
+        if stored.partition(".")[0] in self.names.parts:
+            return f"{self.names.decoder}.{stored}"
+        return stored
+
+    def passes_through(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.spec.passes_through)
+
+    def is_unused(self, name: str) -> bool:
+        """Whether transformers, too, would load the model without this tensor."""
+        return name.endswith(_RECOMPUTED) or (self.headless and name.startswith(f"{self.spec.names.head}."))
+
+    def float_config(self) -> dict[str, Any]:
+        """The config of this model with an untied head, which transformers 4 and 5 read alike."""
+        self.check_equivalent()
+        config = {key: value for key, value in self._outer.items() if key not in _REMOVED_KEYS}
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        if dtype not in ("bfloat16", "float16", "float32"):
+            dtype = "bfloat16"
+        config |= {"architectures": [self.class_name], "tie_word_embeddings": False}
+        config |= {"dtype": dtype, "torch_dtype": dtype}
+        decoder = {"num_key_value_heads": self.config.kv_heads, "tie_word_embeddings": False, **self._rope}
+        if key := self.spec.config_key:
+            return config | {key: config[key] | decoder}
+        return config | decoder
+
+
+def _is_headless(config: Mapping[str, Any], family: ModelSpec | Relabelling, saved_headless: bool) -> bool:
+    """transformers picks the class by model_type, so a fine-tune's own name for a causal model does no harm."""
+    name = refusals.class_in(config)
+    headless_class = family.headless_class if isinstance(family, ModelSpec) else None
+    if name is None or name == family.class_name or name.endswith(("ForCausalLM", "LMHeadModel")):
+        if saved_headless and not headless_class:
+            raise refusals.unknown_head(config, family)
+        return saved_headless
+    if name != headless_class:
+        raise refusals.unknown_head(config, family)
+    return True
+
+
+def _decoder_settings(config: Mapping[str, Any], spec: ModelSpec) -> Mapping[str, Any]:
+    if spec.config_key is None:
+        return config
+    nested = config.get(spec.config_key)
+    if not isinstance(nested, dict):
+        raise bad_setting(spec.config_key, "a JSON object", nested)
+    return nested
+
+
+def _relabelled(
+    config: Mapping[str, Any], family: Relabelling, second_choice: bool
+) -> tuple[Equivalent, dict[str, Any]]:
+    """The equivalent, and its config, which spells out every default of the original class."""
+    given = dict(config)
+    for old, new in family.config_renames.items():
+        if old in given and given.setdefault(new, given[old]) != given.pop(old):
+            raise RblnQuantError(f"config.json gives {old} and {new} different values. Remove the wrong one.")
+    original = DecoderConfig(given, family.defaults)
+    choice = family.second_choice if second_choice and family.second_choice else family.equivalent
+    equivalent = choice(original)
+    settings = {**family.defaults, **given, **rope_settings(original)}
+    settings |= {"num_key_value_heads": original.kv_heads, "head_dim": original.head_dim}
+    settings |= {"model_type": equivalent.spec.model_type, **equivalent.settings}
+    return equivalent, {key: value for key, value in settings.items() if key not in family.own_keys}

@@ -1,0 +1,87 @@
+"""The parts that decoder blocks are made of, under the names that most of transformers' models give them."""
+
+from collections.abc import Collection
+
+from .config import DecoderConfig, bad_setting
+from .spec import AttentionSpec, BlockSpec, Branch, ExpertsSpec, Feed, LinearSpec, Role
+
+ATTENTION = "self_attn"
+QUERY, KEY, VALUE, OUTPUT = (f"{ATTENTION}.{letter}_proj" for letter in "qkvo")
+GATE, UP, DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+BEFORE_ATTENTION, AFTER_ATTENTION = "input_layernorm", "post_attention_layernorm"
+
+
+def window_of(config: DecoderConfig, index: int, *, slides: bool) -> int | None:
+    """A layer's sliding window. `slides` is the family's rule, for a config that has no layer_types."""
+    if config.get("sliding_window") is None:
+        return None
+    if kinds := config.get("layer_types"):
+        if not isinstance(kinds, list) or len(kinds) != config.layers:
+            raise bad_setting("layer_types", f"a list of all {config.layers} layers", kinds)
+        slides = kinds[index] == "sliding_attention"
+    return config.count("sliding_window") if slides else None
+
+
+def switched_biases(config: DecoderConfig) -> tuple[str, ...]:
+    return (QUERY, KEY, VALUE, OUTPUT) if config.get("attention_bias") else ()
+
+
+def attention(
+    config: DecoderConfig,
+    *,
+    window: int | None = None,
+    biased: Collection[str] = (),
+    head_norms: bool = False,
+    post_norm: str | None = None,
+) -> BlockSpec:
+    """Grouped-query attention. With `head_norms`, queries and keys are normalized head by head."""
+    hidden, queries, keys = config.hidden, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    linears = {
+        QUERY: LinearSpec(Role.QUERY, (queries, hidden), QUERY in biased),
+        KEY: LinearSpec(Role.KEY, (keys, hidden), KEY in biased),
+        VALUE: LinearSpec(Role.VALUE, (keys, hidden), VALUE in biased),
+        OUTPUT: LinearSpec(Role.ATTENTION_OUTPUT, (hidden, queries), OUTPUT in biased),
+    }
+    norms = {BEFORE_ATTENTION: hidden}
+    if post_norm:
+        norms[post_norm] = hidden
+    if head_norms:
+        norms |= {f"{ATTENTION}.q_norm": config.head_dim, f"{ATTENTION}.k_norm": config.head_dim}
+    entry = Feed(BEFORE_ATTENTION, (QUERY, KEY, VALUE), through="norm")
+    branch = Branch(ATTENTION, entry, Feed(VALUE, (OUTPUT,), through="values"), post_norm=post_norm)
+    cache = AttentionSpec(
+        module=ATTENTION, heads=config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim, window=window
+    )
+    return BlockSpec(linears=linears, norms=norms, branches=(branch,), attention=cache)
+
+
+def _gated_linears(names: tuple[str, ...], hidden: int, width: int, *, bias: bool) -> dict[str, LinearSpec]:
+    gate, up, down = names
+    return {
+        gate: LinearSpec(Role.GATE, (width, hidden), bias),
+        up: LinearSpec(Role.UP, (width, hidden), bias),
+        down: LinearSpec(Role.DOWN, (hidden, width), bias),
+    }
+
+
+def gated_mlp(
+    config: DecoderConfig, *, bias: bool = False, norm: str = AFTER_ATTENTION, post_norm: str | None = None
+) -> BlockSpec:
+    linears = _gated_linears((GATE, UP, DOWN), config.hidden, config.count("intermediate_size"), bias=bias)
+    norms = {norm: config.hidden}
+    if post_norm:
+        norms[post_norm] = config.hidden
+    entry = Feed(norm, (GATE, UP), through="norm")
+    branch = Branch("mlp", entry, Feed(UP, (DOWN,), through="rows"), post_norm=post_norm)
+    return BlockSpec(linears=linears, norms=norms, branches=(branch,))
+
+
+def experts(config: DecoderConfig, *, module: str, names: tuple[str, str, str], count: int, width: int) -> BlockSpec:
+    """A router and `count` gated MLPs, whose gate, up and down projections have these `names`."""
+    linears: dict[str, LinearSpec] = {}
+    for expert in range(count):
+        full_names = tuple(f"{module}.experts.{expert}.{name}" for name in names)
+        linears |= _gated_linears(full_names, config.hidden, width, bias=False)
+    spec = ExpertsSpec(module=module, norm=AFTER_ATTENTION, router=f"{module}.gate", linears=tuple(linears))
+    linears[spec.router] = LinearSpec(Role.ROUTER, (count, config.hidden))
+    return BlockSpec(linears=linears, norms={spec.norm: config.hidden}, experts=spec)

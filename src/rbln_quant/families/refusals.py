@@ -1,0 +1,67 @@
+"""Why a class cannot be quantized here, and the nearest thing that works."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import RblnQuantError
+from .catalog import FAMILIES
+from .spec import ModelSpec, Relabelling
+
+
+class UnsupportedModelError(RblnQuantError):
+    """A sound checkpoint of a class that cannot be quantized."""
+
+
+_IN_FLOAT = "`rbln-quant compile` passes the float model to the SDK unquantized."
+_ONLY_QKV = "the SDK's loader would quantize only its queries, keys and values"
+# By model_type: the reason, and the nearest thing that works.
+_KNOWN = {
+    "phi": (_ONLY_QKV, f"Phi-3 and Phi-4 can be quantized, and {_IN_FLOAT}"),
+    "opt": (_ONLY_QKV, _IN_FLOAT),
+    "gpt2": ("the SDK's loader would leave every layer of it in float", _IN_FLOAT),
+    "gpt_oss": ("the SDK reads its published MXFP4 experts and ignores any other scheme", "Use optimum-rbln itself."),
+    "exaone4": ("the SDK has no class for EXAONE 4.0, and it is not a Llama", "EXAONE 3.5 can be quantized."),
+    "granitemoe": ("the SDK has no class for its experts", "Dense Granite can be quantized."),
+    "granitemoehybrid": ("the SDK has no class for its experts or Mamba layers", "Dense Granite 3 can be quantized."),
+    "ernie4_5_moe": ("the SDK has no class for its experts", "Dense ERNIE 4.5 can be quantized."),
+}
+
+
+def class_in(config: Mapping[str, Any]) -> str | None:
+    match config.get("architectures"):
+        case [str(name), *_]:
+            return name
+    return None
+
+
+def _refusal(config: Mapping[str, Any], reason: str, nearest: str) -> UnsupportedModelError:
+    name = class_in(config) or "This model"
+    return UnsupportedModelError(
+        f"{name} (model_type {config.get('model_type')!r} in config.json) cannot be quantized: {reason}. {nearest}"
+    )
+
+
+def unknown_family(config: Mapping[str, Any]) -> UnsupportedModelError:
+    supported = f"Supported: {', '.join(FAMILIES)}."
+    if known := _KNOWN.get(str(config.get("model_type"))):
+        return _refusal(config, *known)
+    if "vision_config" in config or "audio_config" in config:
+        return _refusal(config, "it has a tower for images or audio, and only text models are known", _IN_FLOAT)
+    if any("expert" in key for key in config):
+        return _refusal(config, "its wiring is not known, and the SDK would leave its experts uninitialised", supported)
+    return _refusal(config, "its wiring is not known", f"{supported} If the SDK has its class, {_IN_FLOAT}")
+
+
+def unknown_head(config: Mapping[str, Any], family: ModelSpec | Relabelling) -> UnsupportedModelError:
+    classes = family.class_name
+    if isinstance(family, ModelSpec) and family.headless_class:
+        classes += f" or {family.headless_class}"
+    nearest = f"Use a {classes}."
+    if "Classification" in str(class_in(config)):
+        nearest += " For a reranker, use the original causal model, which scores by the logits of two tokens."
+    return _refusal(config, "the SDK has no quantized class with this model's head or output", nearest)
+
+
+def bidirectional(config: Mapping[str, Any], key: str) -> UnsupportedModelError:
+    reason = f"{key} makes its attention bidirectional, and the SDK would run it causally"
+    return _refusal(config, reason, "Use a model with causal attention, such as Qwen3-Embedding.")

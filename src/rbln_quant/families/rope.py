@@ -1,0 +1,45 @@
+"""RoPE settings in both spellings. transformers 4 ignores `rope_parameters` and would assume a theta of 10000."""
+
+from typing import Any
+
+from ..errors import RblnQuantError
+from .config import DecoderConfig, bad_setting, positive_number
+
+
+def _table(key: str, value: object) -> dict[str, Any]:
+    if value and not isinstance(value, dict):
+        raise bad_setting(key, "a JSON object", value)
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def rope_settings(config: DecoderConfig) -> dict[str, Any]:
+    """The config entries that transformers 4 and 5 read alike."""
+    new = _table("rope_parameters", config.get("rope_parameters"))
+    old = _table("rope_scaling", config.get("rope_scaling"))
+    by_layer_type = "rope_local_base_freq" in config.defaults
+    main = _table("rope_parameters", new.get("full_attention")) if by_layer_type else new
+
+    given = [place["rope_theta"] for place in (main, old, config.given) if place.get("rope_theta") is not None]
+    thetas = [positive_number("rope_theta", theta) for theta in given]
+    if len(set(thetas)) > 1:
+        raise RblnQuantError(
+            "config.json gives two different values of rope_theta, so transformers 4 and 5 would run different "
+            "models. Remove the wrong one."
+        )
+    theta = thetas[0] if thetas else config.defaults["rope_theta"]
+
+    if by_layer_type:
+        main = main | old
+    elif old:  # transformers lets the old spelling replace the new one
+        main = old
+    main["rope_type"] = main.get("rope_type") or main.get("type") or "default"
+    main.pop("rope_theta", None)
+    scaling = None if main["rope_type"] == "default" else main
+    parameters = main | {"rope_theta": theta}
+    settings = {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": parameters}
+    if by_layer_type:
+        local = {"rope_type": "default", "rope_theta": config.get("rope_local_base_freq")}
+        local |= _table("rope_parameters", new.get("sliding_attention"))
+        settings["rope_parameters"] = {"full_attention": parameters, "sliding_attention": local}
+        settings["rope_local_base_freq"] = positive_number("rope_local_base_freq", local["rope_theta"])
+    return settings

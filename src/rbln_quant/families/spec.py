@@ -1,0 +1,206 @@
+"""The terms in which a family is described. Names inside a block are relative to it, as in `self_attn.q_proj`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, Literal
+
+from .config import DecoderConfig
+
+Shape = tuple[int, ...]
+Renames = tuple[tuple[str, str], ...]  # regular expressions and their replacements, from stored names to ours
+
+
+class Role(Enum):
+    """What a matrix does."""
+
+    EMBEDDING = auto()
+    QUERY = auto()
+    KEY = auto()
+    VALUE = auto()
+    ATTENTION_OUTPUT = auto()
+    GATE = auto()
+    UP = auto()
+    DOWN = auto()
+    ROUTER = auto()
+    HEAD = auto()
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    role: Role
+    shape: Shape  # [out, in]
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Linears that share an input, and the module in which a gain on that input can be stored."""
+
+    source: str
+    readers: tuple[str, ...]
+    # norm: the source's weight. rows: the source's rows, one for each channel of the input.
+    # values: likewise, but through the KV cache, and several query heads read each value head.
+    through: Literal["norm", "rows", "values"]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A module whose `entry` linears read the residual stream, and whose last linear writes to it."""
+
+    module: str
+    entry: Feed
+    exit: Feed
+    post_norm: str | None = None  # normalizes the output before it joins the stream
+    multiplier: float = 1.0  # of the output, as it joins the stream
+
+    @property
+    def writer(self) -> str:
+        return self.exit.readers[0]
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """A module that keeps a KV cache."""
+
+    module: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None  # None where it attends to everything
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    module: str
+    norm: str  # through which the router and the experts read the residual stream
+    router: str
+    linears: tuple[str, ...]  # of all the experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """One decoder layer, or a part of one. Parts add up, in the order in which they run."""
+
+    linears: Mapping[str, LinearSpec]
+    norms: Mapping[str, int]  # and the length of each one's weight
+    branches: tuple[Branch, ...] = ()
+    attention: AttentionSpec | None = None
+    experts: ExpertsSpec | None = None
+
+    def __add__(self, later: "BlockSpec") -> "BlockSpec":
+        return BlockSpec(
+            linears={**self.linears, **later.linears},
+            norms={**self.norms, **later.norms},
+            branches=self.branches + later.branches,
+            attention=self.attention or later.attention,
+            experts=self.experts or later.experts,
+        )
+
+    @property
+    def projections(self) -> dict[str, LinearSpec]:
+        """The linears that get quantized."""
+        return {name: linear for name, linear in self.linears.items() if linear.role != Role.ROUTER}
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [feed for branch in self.branches for feed in (branch.entry, branch.exit)]
+
+    @property
+    def vectors(self) -> dict[str, Shape]:
+        """The norm weights and the biases."""
+        weights = {f"{name}.weight": (length,) for name, length in self.norms.items()}
+        biases = {f"{name}.bias": linear.shape[:1] for name, linear in self.linears.items() if linear.bias}
+        return weights | biases
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a model's decoder and head are, as transformers names the modules."""
+
+    decoder: str = "model"  # empty if the model is its decoder
+    head: str | None = "lm_head"
+    parts: tuple[str, str, str] = ("embed_tokens", "layers", "norm")  # the decoder's embedding, blocks and last norm
+
+    def _inside(self, part: str) -> str:
+        return f"{self.decoder}.{part}" if self.decoder else part
+
+    @property
+    def embedding(self) -> str:
+        return self._inside(self.parts[0])
+
+    @property
+    def blocks(self) -> str:
+        return self._inside(self.parts[1])
+
+    @property
+    def final_norm(self) -> str:
+        return self._inside(self.parts[2])
+
+    def block(self, index: int) -> str:
+        return f"{self.blocks}.{index}"
+
+    def in_block(self, index: int, name: str) -> str:
+        return f"{self.blocks}.{index}.{name}"
+
+    def without_head(self) -> "Names":
+        """The names in the base class, which is the outermost module of the class with a head."""
+        return replace(self, decoder=self.decoder.partition(".")[2], head=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A family that the runtime has a class for."""
+
+    model_type: str
+    class_name: str  # with a language-model head
+    headless_class: str | None = None
+    defaults: Mapping[str, Any]  # what transformers assumes for an absent key of the decoder's config
+    block: Callable[[DecoderConfig, int], BlockSpec]
+    norm_offset: float = 0.0  # a norm multiplies by offset + weight
+    config_key: str | None = None  # where the decoder's config is nested
+    names: Names = field(default_factory=Names)
+    renames: Renames = ()
+    passes_through: tuple[str, ...] = ()  # patterns of the tensors outside the decoder, which are copied
+    stream_writers: tuple[str, ...] = ()  # linears among those whose output joins the residual stream
+    auto_class: str = "AutoModelForCausalLM"
+    forced_split: str | None = (
+        None  # the pattern by which transformers splits this family's text, whatever its files say
+    )
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """What a relabelling does to a matrix's rows and to its bias."""
+
+    gain: float = 1.0
+    # If set, each run of this many rows holds RoPE's pairs side by side, and is sorted into two halves.
+    interleaved_rows: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Equivalent:
+    """The same function as a model of another family."""
+
+    spec: ModelSpec
+    change: str  # in words, for a note
+    settings: Mapping[str, Any] = field(default_factory=dict)  # that the new config needs
+    adjustments: Mapping[Role, Adjustment] = field(default_factory=dict)
+    zero_biases: tuple[str, ...] = ()  # linears that have a bias only in the equivalent
+    obstacle: str | None = None  # why this config has no equivalent after all, and the way out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relabelling:
+    """A family that is read, run and written as another one, since the runtime has no sound class for it."""
+
+    model_type: str
+    class_name: str
+    defaults: Mapping[str, Any]
+    equivalent: Callable[[DecoderConfig], Equivalent]
+    # For a model whose tokenizer the first equivalent's `forced_split` would change.
+    second_choice: Callable[[DecoderConfig], Equivalent] | None = None
+    config_renames: Mapping[str, str] = field(default_factory=dict)
+    own_keys: tuple[str, ...] = ()  # of the config, which the equivalent has no use for
+    renames: Renames = ()
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # stored linears, and the ones they stack

@@ -1,0 +1,201 @@
+"""The text families that the runtimes have classes for. Defaults are those of transformers' config classes."""
+
+from typing import Any
+
+from .blocks import (
+    AFTER_ATTENTION,
+    KEY,
+    QUERY,
+    VALUE,
+    attention,
+    experts,
+    gated_mlp,
+    switched_biases,
+    window_of,
+)
+from .config import MOST_REPEATS, DecoderConfig, bad_setting
+from .spec import BlockSpec, ModelSpec
+
+
+def sizes(*, vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int, context: int) -> dict[str, Any]:
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": context,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+    }
+
+
+def _llama_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return attention(config, biased=switched_biases(config)) + gated_mlp(config, bias=bool(config.get("mlp_bias")))
+
+
+LLAMA = ModelSpec(
+    model_type="llama",
+    class_name="LlamaForCausalLM",
+    headless_class="LlamaModel",
+    defaults=sizes(vocabulary=32000, hidden=4096, intermediate=11008, layers=32, heads=32, context=2048),
+    block=_llama_block,
+)
+
+
+def _mistral_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return attention(config, window=window_of(config, index, slides=True)) + gated_mlp(config)
+
+
+MISTRAL = ModelSpec(
+    model_type="mistral",
+    class_name="MistralForCausalLM",
+    headless_class="MistralModel",
+    defaults=sizes(vocabulary=32000, hidden=4096, intermediate=14336, layers=32, heads=32, context=131072)
+    | {"num_key_value_heads": 8, "sliding_window": 4096},
+    block=_mistral_block,
+)
+
+
+def _mixtral_block(config: DecoderConfig, index: int) -> BlockSpec:
+    mixture = experts(
+        config,
+        module="block_sparse_moe",
+        names=("w1", "w3", "w2"),
+        count=config.count("num_local_experts", most=MOST_REPEATS),
+        width=config.count("intermediate_size"),
+    )
+    return attention(config, window=window_of(config, index, slides=True)) + mixture
+
+
+MIXTRAL = ModelSpec(
+    model_type="mixtral",
+    class_name="MixtralForCausalLM",
+    defaults={**MISTRAL.defaults, "sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    | {"num_local_experts": 8},
+    block=_mixtral_block,
+)
+
+
+def _qwen_window(config: DecoderConfig, index: int) -> int | None:
+    if not config.get("use_sliding_window"):
+        return None
+    first_sliding = config.get("max_window_layers")
+    if type(first_sliding) is not int:
+        raise bad_setting("max_window_layers", "a whole number", first_sliding)
+    return window_of(config, index, slides=index >= first_sliding)
+
+
+def _qwen2_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return attention(config, window=_qwen_window(config, index), biased=(QUERY, KEY, VALUE)) + gated_mlp(config)
+
+
+QWEN2 = ModelSpec(
+    model_type="qwen2",
+    class_name="Qwen2ForCausalLM",
+    headless_class="Qwen2Model",
+    defaults=sizes(vocabulary=151936, hidden=4096, intermediate=22016, layers=32, heads=32, context=32768)
+    | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+    block=_qwen2_block,
+    forced_split=(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+)
+
+
+def _qwen3_block(config: DecoderConfig, index: int) -> BlockSpec:
+    window = _qwen_window(config, index)
+    return attention(config, window=window, biased=switched_biases(config), head_norms=True) + gated_mlp(config)
+
+
+QWEN3 = ModelSpec(
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    headless_class="Qwen3Model",
+    defaults={**QWEN2.defaults, "head_dim": 128},
+    block=_qwen3_block,
+)
+
+
+def _qwen3_moe_block(config: DecoderConfig, index: int) -> BlockSpec:
+    window = window_of(config, index, slides=True) if config.get("use_sliding_window") else None
+    first = attention(config, window=window, biased=switched_biases(config), head_norms=True)
+    if index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.count("decoder_sparse_step"):
+        return first + gated_mlp(config)
+    count_key = "num_local_experts" if "num_local_experts" in config.given else "num_experts"
+    return first + experts(
+        config,
+        module="mlp",
+        names=("gate_proj", "up_proj", "down_proj"),
+        count=config.count(count_key, most=MOST_REPEATS),
+        width=config.count("moe_intermediate_size"),
+    )
+
+
+QWEN3_MOE = ModelSpec(
+    model_type="qwen3_moe",
+    class_name="Qwen3MoeForCausalLM",
+    defaults=sizes(vocabulary=151936, hidden=2048, intermediate=6144, layers=24, heads=32, context=32768)
+    | {"num_key_value_heads": 4, "sliding_window": 4096}
+    | {"num_experts": 128, "moe_intermediate_size": 768, "decoder_sparse_step": 1},
+    block=_qwen3_moe_block,
+)
+
+_GEMMA_DEFAULTS = {"tie_word_embeddings": True, "head_dim": 256}
+
+
+def _gemma_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return attention(config, biased=switched_biases(config)) + gated_mlp(config)
+
+
+GEMMA = ModelSpec(
+    model_type="gemma",
+    class_name="GemmaForCausalLM",
+    headless_class="GemmaModel",
+    defaults=sizes(vocabulary=256000, hidden=3072, intermediate=24576, layers=28, heads=16, context=8192)
+    | _GEMMA_DEFAULTS
+    | {"num_key_value_heads": 16},
+    block=_gemma_block,
+    norm_offset=1,
+)
+
+
+def _post_norm_block(config: DecoderConfig, index: int, *, period: int, head_norms: bool) -> BlockSpec:
+    """The last of every `period` layers attends to everything, and each branch's output is normalized."""
+    window = window_of(config, index, slides=(index + 1) % period != 0)
+    biased = switched_biases(config)
+    first = attention(config, window=window, biased=biased, head_norms=head_norms, post_norm=AFTER_ATTENTION)
+    return first + gated_mlp(config, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm")
+
+
+def _gemma2_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return _post_norm_block(config, index, period=2, head_norms=False)
+
+
+GEMMA2 = ModelSpec(
+    model_type="gemma2",
+    class_name="Gemma2ForCausalLM",
+    headless_class="Gemma2Model",
+    defaults=sizes(vocabulary=256000, hidden=2304, intermediate=9216, layers=26, heads=8, context=8192)
+    | _GEMMA_DEFAULTS
+    | {"num_key_value_heads": 4, "sliding_window": 4096, "attn_logit_softcapping": 50.0},
+    block=_gemma2_block,
+    norm_offset=1,
+)
+
+
+def _gemma3_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return _post_norm_block(config, index, period=config.count("sliding_window_pattern"), head_norms=True)
+
+
+GEMMA3_TEXT = ModelSpec(
+    model_type="gemma3_text",
+    class_name="Gemma3ForCausalLM",
+    defaults=sizes(vocabulary=262208, hidden=2304, intermediate=9216, layers=26, heads=8, context=131072)
+    | _GEMMA_DEFAULTS
+    | {"num_key_value_heads": 4, "sliding_window": 4096, "sliding_window_pattern": 6}
+    | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    block=_gemma3_block,
+    norm_offset=1,
+)

@@ -1,0 +1,156 @@
+"""An output folder's files, tensor names, dtypes and shapes, known in full before anything is computed."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..errors import RblnQuantError
+from ..families import Shape
+from ..results import Manifest
+from ..scheme import BITS, CARRIED, FLOAT, Grid, QuantizationConfig, Treatment
+from ..targets import Target
+from ..targets.base import Contents, ProjectionKeys
+from . import scales
+from .describe import Linear, Source
+from .header import TensorInfo
+from .manifest import MANIFEST, target_of
+from .producers import CONFIG_KEYS
+from .stored import Inputs
+
+Tensors = dict[str, tuple[str, Shape]]
+
+
+def float_config(source: Source) -> dict[str, Any]:
+    return {key: value for key, value in source.architecture.float_config().items() if key not in CONFIG_KEYS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """One shard per block, then one for the embedding, and one for the final norm, the head and all else."""
+
+    source: Source
+    target: Target
+    scheme: QuantizationConfig
+    grid: Grid
+    treatments: dict[str, Treatment]  # by each projection's full name
+
+    @cached_property
+    def contents(self) -> Contents:
+        source, head = self.source, self.source.architecture.names.head
+        in_float = [head] if head else []
+        in_float += [name for name, treatment in self.treatments.items() if treatment == FLOAT]
+        in_float += [name for name, _ in source.routers()]
+        for name, tensor in source.passed_through.items():
+            if name.endswith(".weight") and len(tensor.shape) == 2:
+                in_float.append(name.removesuffix(".weight"))
+        return Contents(architecture=source.architecture, scheme=self.scheme, grid=self.grid, in_float=tuple(in_float))
+
+    @property
+    def embedding_shard(self) -> int:
+        return len(self.source.blocks)
+
+    @property
+    def shards(self) -> int:
+        return self.embedding_shard + 2
+
+    def file(self, shard: int) -> str:
+        return f"model-{shard + 1:05d}-of-{self.shards:05d}.safetensors"
+
+    def keys(self, name: str, shape: Shape) -> ProjectionKeys:
+        return self.target.projection_keys(self.contents, name, shape)
+
+    def tensors(self, shard: int) -> Tensors:
+        source, names = self.source, self.source.architecture.names
+        if shard < self.embedding_shard:
+            return self._block_tensors(shard)
+        if shard == self.embedding_shard:
+            return self._float_weight(names.embedding, source.tables[names.embedding])
+        tensors: Tensors = {f"{names.final_norm}.weight": ("F32", source.final_norm.shape)}
+        if names.head:
+            tensors |= self._float_weight(names.head, source.tables[names.head])
+        return tensors | {name: (tensor.dtype, tensor.shape) for name, tensor in source.passed_through.items()}
+
+    def _float_weight(self, name: str, linear: Linear) -> Tensors:
+        dtype = self.target.float_dtype or linear.storage.codes.tensor.dtype
+        if linear.quantized or linear.pre_scale or linear.adjustment.gain != 1 or dtype == "F64":
+            dtype = "F32"
+        return {f"{name}.weight": (dtype, linear.shape)}
+
+    def _block_tensors(self, index: int) -> Tensors:
+        block, architecture = self.source.blocks[index], self.source.architecture
+        names, attention = architecture.names, architecture.blocks[index].attention
+        vectors = architecture.blocks[index].vectors
+        tensors: Tensors = {names.in_block(index, name): ("F32", shape) for name, shape in vectors.items()}
+        for name, linear in block.linears.items():
+            full_name = names.in_block(index, name)
+            if self.treatments.get(full_name, FLOAT) == FLOAT:
+                tensors |= self._float_weight(full_name, linear)
+            else:
+                tensors |= self._quantized_weight(full_name, linear.shape)
+        if attention and self.scheme.kv_caches == "fp8":
+            for key in self.target.cache_keys(names.in_block(index, attention.module)):
+                tensors[key] = ("F32", self.target.scalar_shape)
+        return tensors
+
+    def _quantized_weight(self, name: str, shape: Shape) -> Tensors:
+        keys, (rows, columns) = self.keys(name, shape), shape
+        tensors: Tensors = dict.fromkeys(keys.scales, ("F32", keys.scale_shape))
+        if keys.unpacked_shape:
+            tensors[keys.codes] = ("I32", (rows, math.ceil(columns * BITS[self.grid.dtype] / 32)))
+            tensors[keys.unpacked_shape] = ("I64", (2,))
+        else:
+            tensors[keys.codes] = ("F8_E4M3" if self.grid.dtype == "fp8" else "I8", shape)
+        if self.scheme.static_activations:
+            tensors[keys.input_scale] = ("F32", self.target.scalar_shape)
+        return tensors
+
+    def all_tensors(self) -> Tensors:
+        return {name: kind for shard in range(self.shards) for name, kind in self.tensors(shard).items()}
+
+    @cached_property
+    def size(self) -> int:
+        return sum(TensorInfo(name, *kind).size for name, kind in self.all_tensors().items())
+
+    def index(self) -> dict[str, object]:
+        places = {name: self.file(shard) for shard in range(self.shards) for name in self.tensors(shard)}
+        return {"metadata": {"total_size": self.size}, "weight_map": dict(sorted(places.items()))}
+
+    def config(self) -> dict[str, Any]:
+        return float_config(self.source) | self.target.config_entries(self.contents)
+
+
+def read_output(source: Source, manifest: Manifest) -> Output:
+    """A folder that this tool wrote, once its tensors and config are known to be what its manifest says."""
+    checkpoint, target = source.checkpoint, target_of(manifest)
+    scheme = QuantizationConfig.from_dict(manifest["quantization"])
+    grids = [*target.carrying_grids, target.rounding_grid(scheme.weights)]
+    grid = next((grid for grid in grids if grid and str(grid) == manifest.get("weights")), Grid(scheme.weights))
+    treatments: dict[str, Treatment] = {
+        name: CARRIED if linear.quantized else FLOAT for name, linear in source.projections()
+    }
+    output = Output(source=source, target=target, scheme=scheme, grid=grid, treatments=treatments)
+    if not _is_as_described(output):
+        raise RblnQuantError(
+            f"{checkpoint.folder.where(MANIFEST)} does not describe the tensors and config beside it. "
+            "The folder was edited: run `rbln-quant convert` on it, or write it again."
+        )
+    if checkpoint.local:
+        scales.check_carried(source, inputs=scheme.static_activations, cache=scheme.kv_caches == "fp8")
+        checkpoint.check_companions()
+    return output
+
+
+def _is_as_described(output: Output) -> bool:
+    source, scheme, target = output.source, output.scheme, output.target
+    expected = {name: shape for name, (_, shape) in output.all_tensors().items()}
+    if expected != {name: tensor.shape for name, tensor in source.checkpoint.tensors.items()}:
+        return False
+    inputs = None if scheme.activations == "fp16" else Inputs(scheme.activations, dynamic=scheme.dynamic)
+    for _, linear in source.projections():
+        if not linear.quantized:
+            if not target.has_ignore_list:
+                return False
+        elif linear.storage.dtype != scheme.weights or (target.quantizes_activations and linear.inputs != inputs):
+            return False
+    return not (scheme.dynamic and source.architecture.has_biases)

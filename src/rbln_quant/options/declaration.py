@@ -1,0 +1,101 @@
+"""How an option is declared: as a dataclass field whose type is annotated with an `Option`."""
+
+import math
+import numbers
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from ..errors import UsageError, check_choice, check_count
+
+T = TypeVar("T", bound="Options")
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str = ""
+    choices: Sequence[str] = ()
+    least: int | None = None  # of a number
+    check: Callable[[Any], object] | None = None  # raises UsageError
+    # A recipe file's paths start from its folder. A "path or name" may also be a Hub id, or a program on PATH.
+    path: Literal["path", "path or name"] | None = None
+    metavar: str | None = None
+    aliases: tuple[str, ...] = ()
+    argument: bool = False  # positional on the command line
+    on_command_line: bool = True
+    in_recipes: bool = True
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An option with the name, types and default of its field."""
+
+    name: str
+    option: Option
+    annotation: Any
+    default: Any
+
+    @property
+    def required(self) -> bool:
+        return self.default is MISSING
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        return typing.get_args(self.annotation) or (self.annotation,)
+
+    def validate(self, value: object) -> None:
+        name, least = flag(self.name), self.option.least
+        if value is None:
+            if self.required:
+                raise UsageError(f"{name} is needed. {self.option.help}")
+            return
+        if self.option.choices:
+            check_choice(name, value, self.option.choices)
+        if least is not None and float in self.types:
+            if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf:
+                raise UsageError(f"{name} must be a number of at least {least}, not {value!r}.")
+        elif least is not None:
+            check_count(name, value, least)
+        if self.option.check:
+            self.option.check(value)
+
+
+def declared(kind: type) -> dict[str, Declared]:
+    found = {}
+    for field in fields(kind):
+        annotation, option = typing.get_args(field.type)
+        found[field.name] = Declared(name=field.name, option=option, annotation=annotation, default=field.default)
+    return found
+
+
+@dataclass(frozen=True)
+class Options:
+    """The base of every group of options. Making one validates it."""
+
+    def __post_init__(self) -> None:
+        for name, option in declared(type(self)).items():
+            option.validate(getattr(self, name))
+
+    def part(self, kind: type[T]) -> T:
+        """Another group, with the values that this one has for it."""
+        return kind(**{name: getattr(self, name) for name in declared(kind) if hasattr(self, name)})
+
+    def changed(self) -> dict[str, Any]:
+        """The values that differ from their defaults."""
+        defaults = {name: field.default for name, field in declared(type(self)).items()}
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    """Options as they are typed."""
+    words = []
+    for name, value in values.items():
+        words.append(flag(name))
+        if value is not True:
+            words.append(str(value))
+    return words

@@ -1,0 +1,177 @@
+"""The options that several commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from ..errors import UsageError
+from ..scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
+from ..sizes import default_memory, parse_size
+from ..targets import ATOM, DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, REBEL, SDKS, npu_named
+from .declaration import Option, Options
+
+PathLike = str | Path
+
+EFFORTS = ("fast", "balanced", "best")
+OBSERVERS = ("minmax", "percentile", "mse")
+DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}  # docs/benchmarks.md has the measurements
+DEFAULT_SAMPLES = {"fast": 32, "balanced": 32, "best": 128}
+DEFAULT_SEQ_LEN = 512
+EAGER, FLASH = "eager", "flash_attn"
+
+MODEL = Option(path="path or name", argument=True, in_recipes=False)
+NPU = Option(
+    f"The target NPU, such as {ATOM.example} (ATOM, no fp8) or {REBEL.example} (REBEL).",
+    check=npu_named,
+    metavar="NAME",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions(Options):
+    revision: Annotated[str | None, Option("A Hub model's branch, tag or commit.", in_recipes=False)] = None
+    cache_dir: Annotated[PathLike | None, Option("Where Hub downloads are kept.", path="path")] = None
+    local_files_only: Annotated[bool, Option("Use the Hub cache and never the network.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemeOptions(Options):
+    """None leaves a choice to the planner."""
+
+    weights: Annotated[
+        str | None, Option("The weights' format.  [default: the nearest to the source's]", choices=WEIGHTS)
+    ] = None
+    activations: Annotated[str | None, Option("[default: the source's, where they can run]", choices=ACTIVATIONS)] = (
+        None
+    )
+    kv_cache: Annotated[str | None, Option("[default: the source's, where it can run]", choices=KV_CACHES)] = None
+    npu: Annotated[str | None, NPU] = None
+    sdk: Annotated[str, Option("optimum-rbln release.", choices=list(SDKS))] = DEFAULT_SDK
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutOption(Options):
+    layout: Annotated[
+        str,
+        Option(
+            "optimum: for compile and transformers. vllm: packed, for vllm-rbln's native path and GPUs.",
+            choices=LAYOUTS,
+        ),
+    ] = DEFAULT_LAYOUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class EffortOption(Options):
+    effort: Annotated[
+        str | None,
+        Option(
+            "fast rounds without data; balanced and best fit to text.  [default: balanced for int4, else fast]",
+            choices=EFFORTS,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeedOption(Options):
+    seed: Annotated[int, Option("For any random choice.", least=0)] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowOption(Options):
+    seq_len: Annotated[int | None, Option(f"Tokens in each sample.  [default: {DEFAULT_SEQ_LEN}]", least=2)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationOptions(SeedOption, WindowOption):
+    data: Annotated[
+        PathLike | None,
+        Option(".txt, .jsonl, .json, .csv, .parquet, a folder, or hf:NAME.  [default: built-in text]", path="path"),
+    ] = None
+    data_column: Annotated[
+        str | None, Option("The column to read, if not text, messages or input_ids.", metavar="NAME")
+    ] = None
+    samples: Annotated[
+        int | None,
+        Option(
+            f"Sequences to use.  [default: up to {DEFAULT_SAMPLES['balanced']}; {DEFAULT_SAMPLES['best']} for best]",
+            least=1,
+        ),
+    ] = None
+    observer: Annotated[
+        str | None,
+        Option(
+            "How a static scale is chosen.  "
+            f"[default: {DEFAULT_OBSERVER['fp8']} for fp8, {DEFAULT_OBSERVER['int8']} for int8]",
+            choices=OBSERVERS,
+        ),
+    ] = None
+    static: Annotated[bool, Option("Measure int8 input scales even where dynamic ones would run.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOption(Options):
+    device: Annotated[str | None, Option("Where the model runs.  [default: cpu]", metavar="cpu|cuda[:N]")] = None
+
+
+def _memory_size(value: str | int) -> int:
+    return parse_size("--max-memory", value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineOptions(DeviceOption):
+    max_memory: Annotated[
+        str | int | None,
+        Option(
+            "Hidden states spill to disk beyond this, e.g. 8GB.  [default: half of RAM]",
+            check=_memory_size,
+            metavar="SIZE",
+        ),
+    ] = None
+
+    @property
+    def memory(self) -> int:
+        return default_memory() if self.max_memory is None else _memory_size(self.max_memory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverwriteOption(Options):
+    overwrite: Annotated[bool, Option("Replace an output that rbln-quant wrote.", in_recipes=False)] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishOptions(OverwriteOption):
+    push_to_hub: Annotated[
+        str | None, Option("Upload the output to this Hub repository, as private.", metavar="REPO", in_recipes=False)
+    ] = None
+    public: Annotated[bool, Option("Make that repository public.", in_recipes=False)] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(Options):
+    """What is compiled, named as in optimum-rbln 0.12. None asks for a default."""
+
+    npu: Annotated[str, NPU]
+    max_seq_len: Annotated[int | None, Option("[default: the model's, up to what eager attention takes]", least=1)] = (
+        None
+    )
+    batch_size: Annotated[int | None, Option("[default: 1]", least=1)] = None
+    num_devices: Annotated[
+        int | None, Option("NPUs to share the model.  [default: 1]", least=1, aliases=("--tensor-parallel-size",))
+    ] = None
+    attn_impl: Annotated[str | None, Option("[default: eager where the length allows]", choices=(EAGER, FLASH))] = None
+    kvcache_partition_len: Annotated[
+        int | None, Option("For flash attention.  [default: the largest valid one]", least=1)
+    ] = None
+    kvcache_block_size: Annotated[int | None, Option("[default: the only valid one]", least=1)] = None
+    prefill_chunk_size: Annotated[int | None, Option("[default: the NPU's]", least=1)] = None
+    use_attention_mask: Annotated[bool, Option("Compile with an explicit attention mask.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.use_attention_mask, bool):
+            raise UsageError(f"use_attention_mask must be true or false, not {self.use_attention_mask!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(CalibrationOptions, EffortOption, LayoutOption, SchemeOptions):
+    """Every option that affects an output's bytes."""

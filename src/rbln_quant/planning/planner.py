@@ -1,0 +1,82 @@
+"""From a described source and what was asked for to a plan."""
+
+from dataclasses import replace
+
+from ..errors import RblnQuantError
+from ..formats import scales
+from ..formats.describe import Source
+from ..formats.output import Output
+from ..options.groups import JobOptions
+from ..scheme import CARRIED, FITTED
+from ..targets import check_npu, target_for
+from .activations import SchemeChooser
+from .methods import choose_steps
+from .notes import plan_notes
+from .plan import Plan
+from .presets import Preset
+from .request import Request
+from .steps import CarryCacheScales, CarryInputScales
+from .weights import choose_grid, choose_treatments, unfoldable_pre_scales
+
+
+def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
+    """Headers and configs decide nearly everything. A local source's scales are read and checked as well."""
+    target = target_for(options.sdk, options.layout)
+    request = Request(source=source, preset=preset, options=options, target=target)
+    source.architecture.check_equivalent()
+    target.check_model(source.architecture, options.npu)
+
+    multiplied = unfoldable_pre_scales(request)
+    grid = choose_grid(request, pre_scales_fold=not multiplied)
+    treatments = choose_treatments(request, grid, multiplied)
+    effort = options.effort or ("balanced" if preset.requantizes and grid.dtype == "int4" else "fast")
+    if set(treatments.values()) == {CARRIED}:
+        effort = "fast"
+    if effort != "fast":
+        treatments = dict.fromkeys(treatments, FITTED)
+        multiplied = {name for name, linear in source.projections() if linear.pre_scale}
+
+    chooser = SchemeChooser(request, weights=grid.dtype, multiplied=bool(multiplied), refitted=effort != "fast")
+    scheme = chooser.scheme()
+    if options.npu:
+        check_npu(options.npu, scheme)
+    if obstacle := target.scheme_obstacle(scheme):
+        raise RblnQuantError(obstacle)
+
+    steps = choose_steps(
+        source,
+        options,
+        scheme,
+        effort=effort,
+        measures_inputs=chooser.measures(options.activations),
+        measures_cache=chooser.measures(options.kv_cache),
+    )
+    output = Output(source=source, target=target, scheme=scheme, grid=grid, treatments=treatments)
+    plan = Plan(
+        preset=preset, options=options, effort=effort, output=output, steps=steps, multiplied=frozenset(multiplied)
+    )
+    _check_data_use(plan)
+    if source.checkpoint.local:
+        scales.check_stray_biases(source)
+        scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
+        source.checkpoint.check_companions()
+    return replace(plan, notes=(*chooser.notes, *plan_notes(plan)))
+
+
+def _check_data_use(plan: Plan) -> None:
+    options, architecture = plan.options, plan.source.architecture
+    if plan.needs_data and architecture.has_experts:
+        raise RblnQuantError(
+            "A mixture-of-experts model cannot be calibrated. Use --effort fast, and no --kv-cache fp8."
+        )
+    if plan.preset.measures_all and not plan.needs_data and not plan.scheme.dynamic:
+        raise RblnQuantError(
+            f"There is nothing to calibrate: {plan.scheme} has no scales to measure. "
+            "Ask for --activations int8 or --kv-cache fp8, or run `rbln-quant convert`."
+        )
+    if options.static and not plan.scheme.static_activations:
+        raise RblnQuantError("--static applies to quantized activations: add --activations int8, or drop it.")
+    if options.seq_len and plan.needs_data and options.seq_len > architecture.context:
+        raise RblnQuantError(
+            f"--seq-len {options.seq_len} is more than the model's {architecture.context} positions: lower it."
+        )

@@ -1,0 +1,188 @@
+"""The manifest and what each command returns, as the JSON that they are. docs/output.md describes the manifest."""
+
+from typing import Any, NotRequired, TypedDict
+
+from .scheme import Quantization, Treatment
+
+
+class Range(TypedDict):
+    """What a static scale holds, and what calibration saw there."""
+
+    limit: float
+    peak: NotRequired[float]
+    zeroed: NotRequired[float]
+
+
+class ProjectionRecord(TypedDict):
+    source: str
+    treatment: Treatment
+    error: float
+    input: NotRequired[Range]
+    folded_input_scale: NotRequired[float]
+    damping: NotRequired[float]
+
+
+class BlockRecord(TypedDict):
+    """One block's part of the manifest, by full module names."""
+
+    layers: dict[str, ProjectionRecord]
+    kv_cache: dict[str, dict[str, Range]]
+
+
+class Origin(TypedDict):
+    name: str
+    revision: str | None
+    format: str
+    size: int
+    base_model: str | None
+    licence: dict[str, str]
+
+
+class DataRecord(TypedDict):
+    data: str
+    sequences: int
+    tokens: int
+    sha256: str
+
+
+Settings = dict[str, Any]  # of someone else's making, or named by a dataclass of ours
+
+
+class Manifest(BlockRecord):
+    format_version: int
+    rbln_quant_version: str
+    quantization: Quantization
+    weights: str
+    size: int
+    source: Origin
+    recipe: Settings  # the command, and the fields of JobOptions
+    steps: NotRequired[list[Settings]]  # 0.1.0 recorded none
+    task: NotRequired[str]  # likewise; then it is text-generation
+    calibration: DataRecord | None
+    notes: list[str]
+
+
+class Written(Manifest):
+    output: str
+    export_call: str | None
+    pushed: str | None
+    experts: bool
+
+
+class StoredScheme(TypedDict):
+    weights: dict[str, int]
+    activations: dict[str, int]
+    kv_cache: str
+
+
+class Conversion(TypedDict):
+    quantization: Quantization
+    weights: str
+    treatments: dict[str, int]
+    size: int
+    notes: list[str]
+
+
+class Inspection(TypedDict):
+    source: str
+    revision: str | None
+    format: str
+    producer: str
+    model_type: object
+    size: int
+    files: list[str]
+    dtypes: dict[str, int]
+    ready: Quantization | None
+    options: list[str]
+    scheme: StoredScheme | None
+    scales: dict[str, int] | None
+    conversion: Conversion | None
+    refused: str | None
+
+
+class LayerError(TypedDict):
+    layer: int
+    error: float
+    error_by_source: dict[str, float]
+
+
+class Scores(TypedDict):
+    """None where there is no reference, or where the model has no logits or no embeddings."""
+
+    tokens: int
+    perplexity: float | None
+    reference_perplexity: float | None
+    kl: float | None
+    top1: float | None
+    kl_by_source: dict[str, float] | None
+    cosine: float | None
+    worst_cosine: float | None
+    layers: list[LayerError]
+    notes: list[str]
+
+
+class Evaluation(Scores):
+    checkpoint: str
+    reference: str | None
+    data: str
+    quantization: Quantization | None
+    npu: str | None
+    max_kl: float | None
+    min_cosine: float | None
+    passed: bool
+    saved: bool
+
+
+class Generation(TypedDict):
+    checkpoint: str
+    text: str
+    tokens: list[int]
+    prompt_tokens: int
+    stopped_by: str
+
+
+class DeviceMemory(TypedDict):
+    """Bytes on each device."""
+
+    weights: int
+    kv_cache: int
+    available: int
+
+
+class Compilation(TypedDict):
+    checkpoint: str
+    output: str | None
+    dry_run: bool
+    npu: str
+    sdk: str
+    sdk_version: str | None
+    quantization: Quantization | None
+    options: Settings  # the vendor's rbln_config
+    flags: list[str]
+    memory: DeviceMemory | None
+    notes: list[str]
+    checked: list[str]
+    not_checked: list[str]
+    logit_error: float | None
+
+
+class Report(TypedDict):
+    output: str
+    url: str
+    verdict: str
+
+
+class StepResult(TypedDict):
+    step: str
+    skipped: bool
+    result: Any  # what that step's function returns
+
+
+class RunResult(TypedDict):
+    passed: bool
+    steps: list[StepResult]
+
+
+def significant(value: float) -> float:
+    """As figures are recorded."""
+    return float(f"{value:.4g}")

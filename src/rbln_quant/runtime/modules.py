@@ -1,0 +1,68 @@
+"""transformers' modules for a model, built empty and then given our tensors."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..errors import RblnQuantError
+from ..formats.describe import Source
+from ..formats.output import float_config
+from ..quant.linear import LINEARS, FloatLinear, frozen
+from ..quant.weight import QuantizedWeight
+from .attention import IMPLEMENTATION
+from .block import Block
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+    return None if parameter is None else frozen(parameter.detach().to("meta"))
+
+
+def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | None = None) -> Any:
+    """The model with its parameters on the meta device. Its buffers are real, since they are computed, not stored."""
+    architecture = source.architecture
+    if architecture.has_experts:
+        raise RblnQuantError(f"{source.checkpoint.folder.name} has experts, which cannot be loaded or simulated here.")
+    settings = copy.deepcopy(float_config(source))
+    if layers is not None:
+        decoder = settings[architecture.spec.config_key] if architecture.spec.config_key else settings
+        decoder["num_hidden_layers"] = layers
+        if decoder.get("layer_types"):
+            decoder["layer_types"] = decoder["layer_types"][:layers]
+    auto_class = getattr(transformers, "AutoModel" if architecture.headless else architecture.spec.auto_class)
+    try:
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+            model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    except Exception as error:  # transformers validates with many exception types
+        raise RblnQuantError(
+            f"transformers rejects {source.checkpoint.folder.where('config.json')}: {error}. Restore that file."
+        ) from error
+    return model.eval()
+
+
+def set_weight(model: nn.Module, name: str, values: Tensor) -> None:
+    model.get_submodule(name).weight = frozen(values)
+
+
+def linear_module(block: Block, name: str, *, dynamic: bool = False) -> nn.Module:
+    """A projection as it stands: quantized once its codes are in memory, and in float until then."""
+    projection, bias = block.projections[name], block.vectors.get(f"{name}.bias")
+    if block.grid and isinstance(projection.weight, QuantizedWeight):
+        return LINEARS[block.grid.dtype](projection.weight, bias, projection.input_scale, dynamic)
+    return FloatLinear(block.floats(name), bias)
+
+
+def fill_block(module: nn.Module, block: Block, *, dynamic: bool = False) -> nn.Module:
+    """Give an empty decoder layer the block's linears, norms and KV scales."""
+    for name in block.projections:
+        module.set_submodule(name, linear_module(block, name, dynamic=dynamic))
+    for name in block.spec.norms:
+        set_weight(module, name, block.vectors[f"{name}.weight"])
+    if block.kv_scales and block.spec.attention:
+        attention = module.get_submodule(block.spec.attention.module)
+        attention.register_buffer("k_scale", torch.tensor(block.kv_scales[0]))
+        attention.register_buffer("v_scale", torch.tensor(block.kv_scales[1]))
+    return module

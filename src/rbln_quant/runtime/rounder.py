@@ -1,0 +1,84 @@
+"""A stored weight on the output's grid, without data: carried over, moved by value, or rounded."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..formats.decode import Decoder, tiles
+from ..formats.reader import finite, not_finite
+from ..quant.rounding import move_to_fp8, round_rows, round_rows_clipped, scale_for
+from ..quant.weight import QuantizedWeight, dense, widen
+from ..results import significant
+from ..scheme import CARRIED, RESCALED, Grid, Treatment
+from .weights import StoredWeight
+
+
+class Rounder:
+    """Gives the output's codes a few rows at a time, to any thread."""
+
+    def __init__(self, weight: StoredWeight, grid: Grid, treatment: Treatment) -> None:
+        self._weight = weight
+        self._grid = grid
+        self._treatment = treatment
+        self._decoder = Decoder(weight.folder, weight.linear)
+        self._peak = self._shared_peak() if grid.per_tensor and treatment != CARRIED else None
+
+    def _unrounded(self, rows: range) -> Tensor | QuantizedWeight:
+        stored, gain = self._decoder.rows(rows), self._weight.column_gain
+        return stored if gain is None else dense(stored) * gain
+
+    def _shared_peak(self) -> Tensor:
+        """Where all rows get one new scale: the largest magnitude, among the codes if they are moved by value."""
+        peaks = []
+        for part in map(self._unrounded, tiles(self._decoder.shape)):
+            if self._treatment == RESCALED and isinstance(part, QuantizedWeight):
+                peaks.append(widen(part.codes).abs().max())
+            else:
+                peaks.append(dense(part).abs().max())
+        return torch.stack(peaks).max()
+
+    def _carried(self, stored: QuantizedWeight) -> QuantizedWeight:
+        codes = finite(stored.codes, self._decoder.storage.codes.tensor)
+        if self._grid.block_size is None:
+            return QuantizedWeight(codes, stored.scale)
+        size = self._grid.block_size[1]
+        groups = torch.arange(0, codes.shape[1], size) // stored.group_size
+        return QuantizedWeight(codes, stored.scale[:, groups], size)
+
+    def _rounded(self, stored: Tensor | QuantizedWeight, height: int) -> tuple[QuantizedWeight, Tensor]:
+        dtype = self._grid.dtype
+        if isinstance(stored, QuantizedWeight) and self._treatment == RESCALED:
+            weight, sums = move_to_fp8(stored, self._peak)
+        elif dtype == "int4":
+            weight, sums = round_rows_clipped(stored, dtype)
+        else:
+            scale = None if self._peak is None else scale_for(self._peak, dtype).expand(height, 1)
+            weight, sums = round_rows(stored, dtype, scale)
+        if not weight.scale.isfinite().all():
+            raise not_finite(self._decoder.storage.codes.tensor)
+        return weight, sums.sum(0)
+
+    def rows(self, rows: range) -> tuple[QuantizedWeight, Tensor]:
+        """The codes and scales of some rows, and the sums of their squared errors and squared values."""
+        stored = self._unrounded(rows)
+        if isinstance(stored, QuantizedWeight) and self._treatment == CARRIED:
+            weight, sums = self._carried(stored), torch.zeros(2, dtype=torch.float64)
+        else:
+            weight, sums = self._rounded(stored, len(rows))
+        if self._weight.row_gain is not None:
+            weight = replace(weight, scale=weight.scale * self._weight.row_gain[rows.start : rows.stop])
+        return weight, sums
+
+    def whole(self) -> tuple[QuantizedWeight, float]:
+        """All the rows, and their relative error."""
+        parts, sums = zip(*map(self.rows, tiles(self._decoder.shape)), strict=True)
+        codes = torch.cat([part.codes for part in parts])
+        scale = torch.cat([part.scale for part in parts])
+        return QuantizedWeight(codes, scale, parts[0].group_size), relative_error(sums)
+
+
+def relative_error(sums: Iterable[Tensor]) -> float:
+    error, norm = torch.stack(list(sums)).sum(0).tolist()
+    return significant((error / norm) ** 0.5) if norm else 0.0

@@ -1,0 +1,68 @@
+"""A matrix in one of its three states: still on disk, as floats in memory, or as codes in memory."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..formats.decode import Decoder
+from ..formats.describe import Linear, Source
+from ..formats.reader import read_floats
+from ..quant.weight import QuantizedWeight, dense
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A matrix of the source, and the gains that it is due."""
+
+    folder: Path
+    linear: Linear
+    column_gain: Tensor | None = None  # [in]; applied before rounding
+    row_gain: Tensor | None = None  # [out, 1]; applied after rounding, so only the scales change
+
+
+Weight = StoredWeight | Tensor | QuantizedWeight
+
+
+def stored_weight(source: Source, linear: Linear) -> StoredWeight:
+    folder = source.checkpoint.folder.path
+    return StoredWeight(folder, linear, read_floats(folder, linear.pre_scale) if linear.pre_scale else None)
+
+
+class RowReader:
+    """Reads a stored weight a few rows at a time, from any thread. It holds the scales, and packed codes if need be."""
+
+    def __init__(self, weight: StoredWeight) -> None:
+        self._weight = weight
+        self.decoder = Decoder(weight.folder, weight.linear)
+        self.shape = weight.linear.shape
+
+    def floats(self, rows: range | None = None) -> Tensor:
+        """The rows, or the whole matrix, with the gains."""
+        values, weight = self.decoder.floats(rows), self._weight
+        if weight.column_gain is not None:
+            values = values * weight.column_gain
+        if weight.row_gain is not None:
+            values = values * (weight.row_gain if rows is None else weight.row_gain[rows.start : rows.stop])
+        return values
+
+
+def table_reader(source: Source, name: str) -> RowReader:
+    """For the embedding or the head."""
+    return RowReader(stored_weight(source, source.tables[name]))
+
+
+def floats(weight: Weight) -> Tensor:
+    return RowReader(weight).floats() if isinstance(weight, StoredWeight) else dense(weight)
+
+
+def scale_rows(weight: Weight, gain: Tensor | float) -> Weight:
+    """The weight times one gain, or times one for each row. Codes stay as they are."""
+    gains = torch.as_tensor(gain).cpu().reshape(-1, 1)
+    if isinstance(weight, QuantizedWeight):
+        return replace(weight, scale=weight.scale * gains)
+    if isinstance(weight, Tensor):
+        return weight * gains.to(weight.device)
+    gains = gains.expand(weight.linear.shape[0], 1)
+    return replace(weight, row_gain=gains if weight.row_gain is None else weight.row_gain * gains)

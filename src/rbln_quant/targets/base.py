@@ -1,0 +1,99 @@
+"""What a runtime is asked. The answers given here are those of compressed-tensors, which two of them read."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..families import Architecture, Shape
+from ..scheme import Grid, QuantizationConfig
+from .compressed_tensors import compressed_tensors_config
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What an output holds, as far as a target's spelling depends on it."""
+
+    architecture: Architecture
+    scheme: QuantizationConfig
+    grid: Grid
+    in_float: tuple[str, ...]  # the linears that are not quantized, by their full names
+
+
+@dataclass(frozen=True)
+class ProjectionKeys:
+    """The tensors of one quantized projection."""
+
+    codes: str
+    scales: tuple[str, ...]  # each holds the same values
+    scale_shape: Shape
+    input_scale: str
+    unpacked_shape: str | None = None  # only beside codes that are packed into words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target(ABC):
+    sdk: str  # as --sdk names it
+
+    layout: ClassVar[str]  # as --layout names it
+    quantizes_activations: ClassVar[bool] = True
+    has_ignore_list: ClassVar[bool] = False  # whether a projection may stay in float
+    fp8_per_channel: ClassVar[bool] = True
+    packs_integers: ClassVar[bool] = False
+    float_dtype: ClassVar[str | None] = None  # of every float matrix; None for the source's
+    scalar_shape: ClassVar[Shape] = (1,)
+    serve_flags: ClassVar[tuple[str, ...]] = ()
+    # Why `compile` cannot take a folder for this runtime, which is then served as it is.
+    compile_obstacle: ClassVar[str | None] = None
+
+    @property
+    def name(self) -> str:
+        return f"SDK {self.sdk}"
+
+    @property
+    @abstractmethod
+    def carrying_grids(self) -> list[Grid]:
+        """The grids to prefer, in order, if one of them holds all of a source's codes as they are."""
+
+    @abstractmethod
+    def rounding_grid(self, dtype: str) -> Grid | None:
+        """The grid that weights are rounded to, if there is one for this dtype."""
+
+    @abstractmethod
+    def check_model(self, architecture: Architecture, npu: str | None) -> None:
+        """Refuse a model or an NPU that this runtime cannot run, whatever the scheme."""
+
+    def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
+        """Why this runtime cannot run the scheme, with a way out."""
+        return None
+
+    def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
+        """Why there can be no fp8 KV cache."""
+        if any(architecture.windows):
+            return "the model has a sliding window, with which the SDK cannot keep an fp8 cache"
+        return None
+
+    def notes(self, contents: Contents) -> list[str]:
+        return []
+
+    def projection_keys(self, contents: Contents, name: str, shape: Shape) -> ProjectionKeys:
+        grid, (rows, columns) = contents.grid, shape
+        scale_shape: Shape = (rows, 1)
+        if grid.per_tensor:
+            scale_shape = ()
+        elif grid.block_size:
+            scale_shape = (math.ceil(rows / grid.block_size[0]), columns // grid.block_size[1])
+        return ProjectionKeys(
+            codes=f"{name}.weight",
+            scales=(f"{name}.weight_scale",),
+            scale_shape=scale_shape,
+            input_scale=f"{name}.input_scale",
+        )
+
+    def cache_keys(self, attention: str) -> tuple[str, str]:
+        """The names of an attention module's K and V scales."""
+        return f"{attention}.k_scale", f"{attention}.v_scale"
+
+    def config_entries(self, contents: Contents) -> dict[str, Any]:
+        """What config.json needs beside the float model's settings."""
+        return {"quantization_config": compressed_tensors_config(contents.scheme, contents.grid, contents.in_float)}

@@ -1,0 +1,119 @@
+"""optimum-rbln, the vendor's SDK: release 0.12, and the older ones. It quantizes every projection with one scheme."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from ..errors import RblnQuantError
+from ..families import Architecture, Shape
+from ..scheme import Grid, QuantizationConfig
+from .base import Contents, ProjectionKeys, Target
+from .npus import ATOM, AttentionLimits, Npu
+
+COMPILED_MARKER = "rbln_config.json"
+OLD_QUANT_METHOD = "rbln"
+
+# The vendor's class for these families insists on a mask with position ids, and by default on this chunk.
+_MASKED_FAMILIES = {"gemma3_text": 256}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimum(Target):
+    newest_tried: str
+
+    layout: ClassVar[str] = "optimum"
+    device_option: ClassVar[str] = "num_devices"
+
+    @property
+    def carrying_grids(self) -> list[Grid]:
+        return [Grid("int4")]
+
+    def rounding_grid(self, dtype: str) -> Grid:
+        return Grid(dtype, per_tensor=dtype == "fp8" and not self.fp8_per_channel)
+
+    def check_model(self, architecture: Architecture, npu: str | None) -> None:
+        if architecture.has_experts:
+            raise RblnQuantError(
+                f"{architecture.class_name} is a mixture-of-experts model. optimum-rbln drops quantized experts and "
+                "leaves them uninitialised. Use --layout vllm, which converts the experts."
+            )
+
+    def notes(self, contents: Contents) -> list[str]:
+        if contents.architecture.caps_attention:
+            return [
+                "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
+            ]
+        return []
+
+    def limits(self, npu: Npu) -> AttentionLimits:
+        return npu.limits
+
+    def usual_chunk(self, npu: Npu, model_type: str) -> int:
+        return _MASKED_FAMILIES.get(model_type, self.limits(npu).default_chunk)
+
+    def family_options(self, model_type: object, chunk: int | None) -> dict[str, object]:
+        """A class with a mask and position ids prefills bidirectionally unless it has an image phase."""
+        if str(model_type) not in _MASKED_FAMILIES or chunk is None:
+            return {}
+        phases = ["prefill", "image_prefill", "decode"]  # as inside the multimodal model, which is fed embeddings
+        return {"phases": phases, "image_prefill_chunk_size": chunk, "use_inputs_embeds": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldOptimum(Optimum):
+    """Before 0.12. The model takes its dtype from whichever tensor loads first, so all floats are float32."""
+
+    weights: tuple[str, ...]
+    flat_integer_scales: bool = False
+
+    device_option: ClassVar[str] = "tensor_parallel_size"
+    fp8_per_channel: ClassVar[bool] = False
+    float_dtype: ClassVar[str | None] = "F32"
+    scalar_shape: ClassVar[Shape] = ()
+
+    def check_model(self, architecture: Architecture, npu: str | None) -> None:
+        super().check_model(architecture, npu)
+        if architecture.model_type == "gemma2":
+            raise RblnQuantError(f"{self.name} has no gemma2 class: use --sdk 0.12.")
+
+    def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
+        if scheme.weights not in self.weights:
+            return f"{self.name} has no {scheme.weights} weights: use --sdk 0.12, or --weights int4."
+        if scheme.activations == "int8":
+            return f"{self.name} ignores int8 activations: use --sdk 0.12, or --activations fp16."
+        if scheme.kv_caches == "fp8" and scheme.weights != "fp8":
+            return f"{self.name} drops KV scales unless the weights are fp8: use --sdk 0.12, or --kv-cache fp16."
+        return None
+
+    def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
+        obstacle = super().cache_obstacle(architecture, weights)
+        if not obstacle and weights != "fp8":
+            return f"{self.name} drops KV scales unless the weights are fp8 (--sdk 0.12 keeps them)"
+        return obstacle
+
+    def projection_keys(self, contents: Contents, name: str, shape: Shape) -> ProjectionKeys:
+        keys = super().projection_keys(contents, name, shape)
+        if contents.grid.dtype == "fp8" or not self.flat_integer_scales:
+            return keys
+        scales = [f"{name}.scales"]
+        architecture = contents.architecture
+        if name == architecture.names.in_block(0, next(iter(architecture.blocks[0].projections))):
+            scales += keys.scales  # the checkpoint counts as unquantized unless its index names some weight_scale
+        return replace(keys, scales=tuple(scales), scale_shape=shape[:1])
+
+    def cache_keys(self, attention: str) -> tuple[str, str]:
+        return f"{attention}.k_proj.k_scale", f"{attention}.v_proj.v_scale"
+
+    def config_entries(self, contents: Contents) -> dict[str, Any]:
+        settings = {"quant_method": OLD_QUANT_METHOD, **contents.scheme.to_dict()}
+        return {"dtype": "float32", "torch_dtype": "float32", "quantization_config": settings}
+
+    def limits(self, npu: Npu) -> AttentionLimits:
+        return replace(ATOM.limits, partitions=(4096, 32768))
+
+    def family_options(self, model_type: object, chunk: int | None) -> dict[str, object]:
+        return {}
+
+
+OPTIMUM_0_12 = Optimum(sdk="0.12", newest_tried="0.12.0")
+OPTIMUM_0_9 = OldOptimum(sdk="0.9", newest_tried="0.9.3", weights=("int4", "int8", "fp8"))
+OPTIMUM_0_8 = OldOptimum(sdk="0.8", newest_tried="0.8.3a0", weights=("int4", "fp8"), flat_integer_scales=True)

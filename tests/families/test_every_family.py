@@ -1,0 +1,65 @@
+"""Every family through every command, against transformers and the vendor's own class."""
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors import unpack_from_int32
+from support import ATOM, TEXT, edited, float_logits, random_model, read_json, relative, token_ids
+from tiny_models import MODELS, outputs, tiny
+
+import rbln_quant
+from rbln_quant.families import FAMILIES
+
+DATA = {"samples": 8, "seq_len": 128}
+EXPERTS = {"mixtral": {"num_local_experts": 4}, "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32}}
+
+
+def test_no_family_is_left_out():
+    assert {model_type for model_type, _, _ in MODELS.values()} | EXPERTS.keys() == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_family(name, tmp_path):
+    (source, oracle), class_name, ids = tiny(name), MODELS[name][1], token_ids(batch=2)
+    expected, has_head = outputs(oracle, ids), class_name.endswith("ForCausalLM")
+    plain, folded, calibrated, converted, int4 = (tmp_path / str(n) for n in range(5))
+    assert relative(rbln_quant.load(source)(ids)[0], expected) < 2e-3  # Gemma 2's soft cap is left out, as by the SDK
+
+    rbln_quant.quantize(source, plain, weights="int8")
+    assert read_json(plain / "config.json")["architectures"] == [class_name]
+    assert relative(outputs(plain, ids), expected) < 0.06
+
+    rbln_quant.quantize(source, folded, weights="int8", activations="int8", static=True, effort="balanced", **DATA)
+    assert relative(outputs(folded, ids), expected) < 0.15
+
+    rbln_quant.calibrate_scales(plain, calibrated, activations="int8", static=True, **DATA)
+    rbln_quant.convert(calibrated, converted, activations="fp16", kv_cache="fp16")
+    assert relative(outputs(converted, ids), outputs(plain, ids)) < 1e-4
+    scores = rbln_quant.evaluate(calibrated, reference=source, data=TEXT, samples=2, seq_len=64)
+    assert 0 < (scores["kl"] if has_head else 1 - scores["cosine"]) < 0.02
+
+    if has_head:
+        prompt = transformers.AutoTokenizer.from_pretrained(oracle)("The").input_ids
+        tokens = rbln_quant.generate(plain, "The", max_new_tokens=3)["tokens"]
+        assert outputs(plain, torch.tensor([prompt + tokens]))[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
+    else:
+        with pytest.raises(rbln_quant.RblnQuantError, match=f"{class_name}, an embedding model"):
+            rbln_quant.generate(plain, "The")
+
+    rbln_quant.quantize(source, int4, weights="int4", **DATA)
+    assert rbln_quant.compile(int4, npu=ATOM, dry_run=True, batch_size=2)["logit_error"] < 1e-4
+
+
+@pytest.mark.parametrize("family", EXPERTS)
+def test_family_with_experts(family, source, out, tmp_path):
+    """They are written for vLLM alone, so transformers gets the weights as compressed-tensors decodes them."""
+
+    def decode(stored):
+        for name in [key.removesuffix("_packed") for key in stored if key.endswith("_packed")]:
+            codes = unpack_from_int32(stored.pop(f"{name}_packed"), 8, stored.pop(f"{name}_shape"))
+            stored[name] = codes * stored.pop(f"{name}_scale")
+
+    random_model(source, family, num_experts_per_tok=4, **EXPERTS[family])
+    rbln_quant.quantize(source, out, weights="int8", layout="vllm")
+    decoded = edited(out, tmp_path / "decoded", decode, lambda config: config.pop("quantization_config"))
+    assert relative(float_logits(decoded, token_ids()), float_logits(source, token_ids())) < 0.06

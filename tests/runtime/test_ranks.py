@@ -1,0 +1,70 @@
+"""Two gloo ranks on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import CORPUS, TEXT, command, contents, random_model
+
+import rbln_quant
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+DYING = """
+import os, signal
+from rbln_quant.cli import main
+from rbln_quant.pipeline import run
+read = run.read_planned_block
+run.read_planned_block = lambda plan, index: os.kill(os.getpid(), signal.SIGKILL) if index == 5 else read(plan, index)
+main()
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def torchrun(*words):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    words = [*launcher, f"--master-port={free_port()}", *command(*words)[1:]]
+    return subprocess.run(words, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600, check=True)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("deep"), "qwen2", num_hidden_layers=7)
+
+
+def test_conversion_gives_the_same_bytes(out):
+    rbln_quant.convert(CORPUS / "gptqmodel-gptq-actorder", out.with_name("alone"))
+    assert torchrun("convert", CORPUS / "gptqmodel-gptq-actorder", "-o", out).stdout.count("Wrote") == 1
+    assert contents(out) == contents(out.with_name("alone"))
+
+
+@pytest.mark.parametrize("options", [["int4"], ["fp8", "--activations", "fp8", "--kv-cache", "fp8"]])
+def test_calibration_gives_the_same_quality(options, deep, out, cli):
+    words = ["quantize", deep, "--weights", *options, "--samples", 31, "--seq-len", 256, "-o"]
+    assert cli(*words, out.with_name("alone")).exit_code == 0
+    torchrun(*words, out)
+    alone, shared = (
+        rbln_quant.evaluate(folder, reference=deep, data=TEXT)["kl"] for folder in (out.with_name("alone"), out)
+    )
+    assert shared == pytest.approx(alone, rel=0.03)
+
+
+@pytest.mark.parametrize("options", [["int8"], ["int4", "--samples", 4, "--seq-len", 64]])
+def test_a_lost_rank_ends_the_job_cleanly_and_resumably(options, deep, out):
+    words = [str(word) for word in ("quantize", deep, "--weights", *options, "-o")]
+    job = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with subprocess.Popen([sys.executable, "-c", DYING, *words, out], env=job | {"RANK": "1"}):
+        survivor = subprocess.run(
+            command(*words, out), env=job | {"RANK": "0"}, capture_output=True, text=True, timeout=300
+        )
+    assert survivor.returncode == 1 and "rank was lost" in survivor.stderr and "Traceback" not in survivor.stderr
+    assert not out.exists()
+    assert "Resuming" in torchrun(*words, out).stderr
+    torchrun(*words, out.with_name("unbroken"))
+    assert contents(out) == contents(out.with_name("unbroken"))

@@ -1,0 +1,115 @@
+"""A tiny random model of every family, as `save_pretrained` writes it, and transformers' outputs for it."""
+
+import json
+from functools import cache, partial
+
+import torch
+import transformers
+from support import CORPUS, edited, random_model
+
+HEADLESS = {"auto": transformers.AutoModel}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 8.0,
+}
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3_ROPE |= {"original_max_position_embeddings": 32, "rope_theta": 1e6}
+
+# Each model's type, the class that it is written as, and its settings.
+MODELS = {
+    "llama": ("llama", "LlamaForCausalLM", {}),
+    "mistral": ("mistral", "MistralForCausalLM", {}),
+    "qwen2": ("qwen2", "Qwen2ForCausalLM", {}),
+    "qwen3": ("qwen3", "Qwen3ForCausalLM", {}),
+    "qwen3 reranker": ("qwen3", "Qwen3ForCausalLM", {"tie_word_embeddings": True}),
+    "gemma": ("gemma", "GemmaForCausalLM", {}),
+    "gemma2": ("gemma2", "Gemma2ForCausalLM", {}),
+    "gemma3": ("gemma3_text", "Gemma3ForCausalLM", {}),
+    "phi3": ("phi3", "LlamaForCausalLM", {}),
+    "phi3 with a window": ("phi3", "MistralForCausalLM", {"sliding_window": 24}),
+    "exaone": ("exaone", "LlamaForCausalLM", {"rope_parameters": LLAMA3_ROPE, "rms_norm_eps": 1e-3}),
+    "granite": ("granite", "LlamaForCausalLM", GRANITE | {"tie_word_embeddings": True}),
+    "granite with biases": ("granite", "LlamaForCausalLM", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "seed_oss": ("seed_oss", "Qwen2ForCausalLM", {"head_dim": 32}),
+    "seed_oss with other biases": (
+        "seed_oss",
+        "LlamaForCausalLM",
+        {"attention_bias": False, "attention_out_bias": True},
+    ),
+    "ernie": ("ernie4_5", "LlamaForCausalLM", {"head_dim": 32, "use_bias": True}),
+    "llama embeddings": ("llama", "LlamaModel", HEADLESS),
+    "mistral embeddings": ("mistral", "MistralModel", HEADLESS),
+    "qwen2 embeddings": ("qwen2", "Qwen2Model", HEADLESS),
+    "qwen3 embeddings": ("qwen3", "Qwen3Model", HEADLESS),
+    "gemma embeddings": ("gemma", "GemmaModel", HEADLESS),
+    "gemma2 embeddings": ("gemma2", "Gemma2Model", HEADLESS),
+}
+
+_EXAONE_NAMES = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f"}
+_EXAONE_NAMES |= {"model.layers": "transformer.h", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2"}
+_EXAONE_NAMES |= {"self_attn": "attn.attention", "o_proj": "out_proj"}
+_EXAONE_NAMES |= {"gate_proj": "c_fc_0", "up_proj": "c_fc_1", "down_proj": "c_proj"}
+
+
+def exaone_name(name):
+    for llama, exaone in _EXAONE_NAMES.items():
+        name = name.replace(llama, exaone)
+    return name
+
+
+def as_exaone(llama, folder):
+    """transformers has no EXAONE 3, so this is a Llama under the names and settings of the published checkpoints."""
+
+    def change(stored):
+        for name in list(stored):
+            stored[exaone_name(name)] = stored.pop(name)
+
+    def config(settings):
+        rope = settings.pop("rope_parameters", None) or {"rope_theta": settings["rope_theta"]}
+        settings.update(model_type="exaone", architectures=["ExaoneForCausalLM"], embed_dropout=0.0)
+        settings.update(rope_theta=rope.pop("rope_theta"), rope_scaling=rope if "factor" in rope else None)
+        settings.update(num_layers=settings.pop("num_hidden_layers"), activation_function=settings.pop("hidden_act"))
+        settings.update(layer_norm_epsilon=settings.pop("rms_norm_eps"))
+        settings["auto_map"] = {"AutoConfig": "configuration_exaone.ExaoneConfig"}
+        del settings["attention_bias"], settings["mlp_bias"]
+
+    edited(llama, folder, change, config)
+    (folder / "configuration_exaone.py").write_text("raise SystemExit('a checkpoint had its code run')")
+    return folder
+
+
+@cache
+def tiny(name):
+    """The model's folder, and one that transformers loads as the same model."""
+    model_type, _, settings = MODELS[name]
+    folder = CORPUS / f"tiny {name}"
+    if model_type == "exaone":
+        llama = random_model(CORPUS / "tiny exaone as llama", "llama", **settings)
+        return as_exaone(llama, folder), llama
+    return random_model(folder, model_type, **settings), folder
+
+
+@torch.no_grad()
+def outputs(folder, ids):
+    """Logits, or the last hidden states, from the class that the config names, which must take every tensor."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    load = partial(getattr(transformers, name).from_pretrained, dtype=torch.float32, attn_implementation="eager")
+    model, report = load(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model(ids)[0]
+
+
+def with_sentence_modules(folder, pooling=None):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (path, kind) in enumerate(kinds.items())
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": "Query: "}}))
+    (folder / "1_Pooling").mkdir()
+    settings = pooling or {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps({"word_embedding_dimension": 64} | settings))
+    return folder
