@@ -59,3 +59,9 @@ def test_links(page):
 def test_the_public_names_are_the_documented_ones():
     text = (ROOT / "docs" / "python.md").read_text("utf-8")
     assert [name for name in rbln_quant.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def test_quoted_code_is_the_real_code():
+    files = [*(ROOT / "src" / "rbln_quant" / "families").glob("*.py"), ROOT / "tests" / "tiny_models.py"]
+    quotes = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text("utf-8"), re.DOTALL)
+    assert quotes and all(any(quote in file.read_text("utf-8") for file in files) for quote in quotes)
