@@ -61,6 +61,10 @@ class Decoder:
         storage, stored = self.storage, read_tensor(self._folder, field.tensor)
         scale = widen(stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored)
         scale = finite(self._per_block(scale, field), field.tensor)
+        if storage.scale_divides:
+            if scale.min() <= 0:
+                raise contradiction(field.tensor, "values above zero")
+            scale = finite(1 / scale, field.tensor)
         if storage.outer_scale:
             outer = read_floats(self._folder, storage.outer_scale).reshape(())
             if outer <= 0:

@@ -41,6 +41,7 @@ class Storage:
     outer_scale: TensorInfo | None = None
     outer_divides: bool = False
     recorded_shape: TensorInfo | None = None
+    scale_divides: bool = False  # the tensor holds 1 / scale
 
     @property
     def scale_shape(self) -> Shape:
@@ -200,6 +201,11 @@ def byte_storage(module: Module, dtype: str | None, block: Shape | None, *scale_
     dtypes = {None: ["I8", *FP8_DTYPES], "fp8": [*FP8_DTYPES]}.get(dtype, ["I8"])
     expect(weight, module.shape, dtypes)
     scale = module.scale_of(weight, *scale_spellings)
+    if scale.name.endswith("_inv") and block is None and scale.shape == module.shape[:1]:
+        raise RblnQuantError(
+            f"{scale} has one value per row, like GPTQModel's scales, which divide where others multiply. "
+            "No weight_scale_semantics in the config says which. Restore the producer's quantization_config."
+        )
     block = block_of(scale, module.shape, block, (*FLOAT_DTYPES, "F8_E8M0"))
     return Storage(module.shape, Field(weight), FP8_DTYPES.get(weight.dtype, dtype or "int8"), Field(scale), block)
 

@@ -4,6 +4,7 @@ from ...errors import RblnQuantError
 from ..checkpoint import Checkpoint
 from ..header import FLOAT_DTYPES, FP8_DTYPES
 from ..stored import WEIGHT_SCALES
+from .autoround import AutoRound
 from .awq import Awq
 from .base import Producer
 from .compressed_tensors import CompressedTensors
@@ -14,8 +15,8 @@ from .quark import Quark
 from .rbln import Rbln
 
 # Quark comes before Fp8, whose quant_method it sometimes borrows.
-PRODUCERS: tuple[type[Producer], ...] = (ModelOpt, Quark, CompressedTensors, Fp8, Fbgemm, Gptq, Awq, Rbln)
-SETTINGS_FILES = tuple(file for producer in PRODUCERS for file in producer.settings_files)
+PRODUCERS: tuple[type[Producer], ...] = (ModelOpt, Quark, CompressedTensors, Fp8, Fbgemm, Gptq, Awq, AutoRound, Rbln)
+SETTINGS_FILES = tuple(dict.fromkeys(file for producer in PRODUCERS for file in producer.settings_files))
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
@@ -53,6 +54,7 @@ def detect(checkpoint: Checkpoint) -> Producer:
         raise RblnQuantError("config.json: quantization_config must be a JSON object. Restore the model's own config.")
     for producer in PRODUCERS:
         if found := producer.from_config(settings, checkpoint):
+            found.notes()  # refuses settings that could change what the tensors mean
             return found
     if settings:
         known = ", ".join(producer.methods[0] for producer in PRODUCERS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import RblnQuantError
 from ...families import Shape
-from ..checkpoint import Checkpoint
+from ..checkpoint import CONFIG
 from ..header import TensorInfo
 from ..stored import (
     Field,
@@ -22,43 +22,140 @@ from ..stored import (
     square_block,
     with_zero_point,
 )
-from .base import Producer
+from .base import AUTOROUND_FILE, Producer
+from .settings import Keys, lower, refusal, stated
+from .shared_keys import AUTOROUND, RUN_TIME_TRANSFORM
+
+# compressed-tensors 0.3 to 0.21.
+_FORMATS = (
+    *("dense", "fakequant", "mixed-precision", "int-quantized", "float-quantized", "naive-quantized"),
+    *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
+_ARGUMENTS = Keys(
+    read=("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder"),
+    inert=("observer", "observer_kwargs", "zp_dtype", "scale_dtype"),
+)
+_WEIGHTS = _ARGUMENTS | Keys(
+    only={
+        "type": ("int", "float"),
+        "dynamic": (),
+        "actorder": ("weight", "static", "group", "dynamic", True),
+        "sub_block_structure": (),
+        "scale_block_structure": (),
+    },
+    weights=True,
+)
+_GROUP = Keys(
+    read=("targets",),
+    only={"format": _FORMATS},
+    dropped={"output_activations": ()},
+    nested={"weights": _WEIGHTS, "input_activations": _ARGUMENTS},
+)
+_SPARSITY = Keys(
+    inert=("targets", "ignore", "global_sparsity", "sparsity_structure", "registry_requires_subclass"),
+    only={"format": ("dense",)},
+    reasons={"format": "a sparse layout that cannot be read"},
+)
+# A transform at a weight is folded into it, unless it is still being trained.
+_TRANSFORM_USE = Keys(
+    inert=("targets", "inverse", "ignore"),
+    only={"location": ("weight_input", "weight_output")},
+    reasons={"location": RUN_TIME_TRANSFORM},
+    weights=True,
+)
+_TRANSFORM = Keys(
+    inert=("type", "randomize", "head_dim", "precision"),
+    only={"requires_grad": ()},
+    nested={"apply": _TRANSFORM_USE},
+    weights=True,
+)
+
+# A group may be a preset's name with a list of targets.
+_FP8, _INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
+_INT4_GROUPS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+_W8A8 = {"weights": _INT8 | {"strategy": "channel"}, "input_activations": _INT8 | {"dynamic": True}}
+_PRESETS: dict[str, dict[str, Any]] = {
+    "UNQUANTIZED": {},
+    "FP8": {"weights": _FP8 | {"strategy": "tensor"}, "input_activations": _FP8},
+    "FP8_DYNAMIC": {"weights": _FP8 | {"strategy": "channel"}, "input_activations": _FP8 | {"dynamic": True}},
+    "FP8_BLOCK": {
+        "weights": _FP8 | {"strategy": "block", "block_structure": [128, 128]},
+        "input_activations": _FP8 | {"dynamic": True},
+    },
+    "W8A8": _W8A8,
+    "INT8": _W8A8,
+    "W8A16": {"weights": _INT8},  # per channel or in groups, depending on the release; the scale's shape tells
+    "W4A16": {"weights": _INT4_GROUPS},
+    "W4A16_ASYM": {"weights": _INT4_GROUPS | {"symmetric": False}},
+}
 
 
 def _dtype(spec: dict[str, Any]) -> str:
-    return f"{'fp' if spec.get('type') == 'float' else 'int'}{spec.get('num_bits', 8)}"
+    return f"{'fp' if lower(spec.get('type')) == 'float' else 'int'}{spec.get('num_bits', 8)}"
+
+
+def _activation_dtype(spec: dict[str, Any]) -> str:
+    kind = "" if spec.get("symmetric", True) else "asymmetric "
+    return kind + _dtype(spec)
+
+
+def _names(target: str, module: Module) -> bool:
+    return bool(re.match(target[3:], module.name)) if target.startswith("re:") else target == module.name
+
+
+def _is_class_of(target: str, module: Module) -> bool:
+    return target in (module.kind, "Module")
 
 
 class CompressedTensors(Producer):
     name = "compressed-tensors"
     methods = ("compressed-tensors", "compressed_tensors", "sparseml")
-    unused = ("input_global_scale", "q_scale", "q_zero_point", "k_zero_point", "v_zero_point")
+    settings_files = (AUTOROUND_FILE,)
+    unused = (
+        *("input_global_scale", "q_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
+        *("_proj.output_scale", "_proj.output_zero_point"),
+    )
+    keys = AUTOROUND | Keys(
+        read=("quant_method", "ignore"),
+        inert=(
+            *("version", "global_compression_ratio", "quantization_status"),
+            *("run_compressed", "dequantize", "use_optimized_inference"),  # transformers' options for loading
+        ),
+        only={"format": _FORMATS, "moe_sparsity_config": (), "fp8_dtype_flavor": ("float8_e4m3fn", "float8_e4m3fnuz")},
+        dropped={"attention_input_activations": ()},
+        nested={
+            "config_groups": Keys(each=_GROUP),
+            "kv_cache_scheme": _ARGUMENTS,
+            "sparsity_config": _SPARSITY,
+            "transform_config": Keys(nested={"config_groups": Keys(each=_TRANSFORM)}, weights=True),
+        },
+    )
 
-    @classmethod
-    def from_config(cls, settings: dict[str, Any], checkpoint: Checkpoint) -> Producer | None:
-        producer = super().from_config(settings, checkpoint)
-        if producer:
-            for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
-                for use in group.get("apply") or []:
-                    if use.get("location") not in ("weight_input", "weight_output"):
-                        raise producer.unsupported(f"a run-time transform (at {use.get('location')}); the NPU has none")
-            if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-                raise producer.unsupported(f"the sparse format {sparse}")
-        return producer
+    def _groups_by_target(self) -> dict[str, dict[str, Any]]:
+        groups: dict[str, dict[str, Any]] = {}
+        for name, group in (self.settings.get("config_groups") or {}).items():
+            if isinstance(group, list):
+                if name.upper() not in _PRESETS:
+                    raise refusal(stated(CONFIG, f"config_groups.{name}", group), "a preset that cannot be read")
+                groups |= dict.fromkeys(group, _PRESETS[name.upper()])
+            else:
+                groups |= dict.fromkeys(group.get("targets") or [], group)  # the last group wins a repeated target
+        return groups
 
     def _group(self, module: Module) -> dict[str, Any]:
-        """The config group for a module. As in the library, a name beats a pattern, and a pattern beats a class."""
-        groups = [group for group in (self.settings.get("config_groups") or {}).values() if isinstance(group, dict)]
-        targets = [(target, group) for group in groups for target in group.get("targets") or []]
-        found = [group for target, group in targets if target == module.name]
-        found += [group for target, group in targets if target.startswith("re:") and re.match(target[3:], module.name)]
-        found += [group for target, group in targets if target == module.kind]
-        return found[0] if found else {}
+        """As in the library: `ignore` beats a name, then come patterns in alphabetical order, then classes."""
+        if any(_names(entry, module) or _is_class_of(entry, module) for entry in self.settings.get("ignore") or []):
+            return {}
+        groups = self._groups_by_target()
+        targets = sorted(groups, key=lambda target: (target.startswith("re:"), target))
+        found = [target for target in targets if _names(target, module)]
+        found += [target for target in targets if _is_class_of(target, module)]
+        return groups[found[0]] if found else {}
 
     def _block(self, spec: dict[str, Any], shape: Shape) -> Shape | None:
-        match spec.get("strategy"):
+        match lower(spec.get("strategy")):
             case None:
-                return None
+                return group_block(spec["group_size"], shape) if spec.get("group_size") else None
             case "tensor":
                 return shape
             case "channel":
@@ -91,7 +188,8 @@ class CompressedTensors(Producer):
         else:
             storage = self._packed(module, packed, dtype, block, symmetric)
 
-        index = module.need("weight_g_idx") if spec.get("actorder") in ("group", True) else module.take("weight_g_idx")
+        reordered = lower(spec.get("actorder")) in ("group", "dynamic", True)
+        index = module.need("weight_g_idx") if reordered else module.take("weight_g_idx")
         index = index and expect(index, module.shape[1:], ["I32", "I64"])
         return replace(storage, group_index=index, reordered=bool(index), recorded_shape=module.take("weight_shape"))
 
@@ -118,9 +216,8 @@ class CompressedTensors(Producer):
         spec = self._group(module).get("input_activations")
         if not spec:
             return None
-        kind = "" if spec.get("symmetric", True) else "asymmetric "
-        return Inputs(kind + _dtype(spec), bool(spec.get("dynamic")))
+        return Inputs(_activation_dtype(spec), bool(spec.get("dynamic")))
 
     def kv_dtype(self) -> str | None:
         spec = self.settings.get("kv_cache_scheme")
-        return _dtype(spec) if spec else None
+        return _activation_dtype(spec) if spec else None

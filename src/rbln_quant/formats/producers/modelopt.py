@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...errors import RblnQuantError
-from ..checkpoint import Checkpoint
+from ..checkpoint import CONFIG, Checkpoint
 from ..stored import (
     Field,
     Inputs,
@@ -14,8 +14,10 @@ from ..stored import (
     e2m1_storage,
     expect,
     group_block,
+    square_block,
 )
 from .base import Producer
+from .settings import Keys, lower
 
 _SETTINGS = "hf_quant_config.json"
 
@@ -31,12 +33,38 @@ _ALGORITHMS = {
     "NVFP4": ("e2m1", Inputs("fp4")),
     "NVFP4_AWQ": ("e2m1", Inputs("fp4")),
 }
+_PRESET_BLOCK = 128  # 0.47 records no size for block fp8
+
+# ModelOpt 0.40 to 0.49. Whether a module has a pre_quant_scale is read from its tensors.
+_LAYER = Keys(
+    read=("quant_algo", "group_size"),
+    inert=("pre_quant_scale",),
+    only=dict.fromkeys(("has_zero_point", "lora_rank", "packing", "block_payload_bytes", "effective_bits"), ()),
+)
+# config_groups is derived from quant_algo, not always rightly, so only a block size is taken from it.
+_ARGUMENTS = Keys(read=("block_structure",), inert=("dynamic", "num_bits", "type", "group_size", "strategy"))
+_GROUP = _LAYER | Keys(
+    inert=("targets",),
+    nested={"weights": _ARGUMENTS | Keys(weights=True), "input_activations": _ARGUMENTS},
+)
+_QUANTIZATION = _LAYER | Keys(
+    read=("quant_method", "kv_cache_quant_algo"),
+    inert=("producer", "exclude_modules", "ignore", "kv_cache_deployment_supported", "quant_library"),
+    only={"kv_cache_schema_version": (1,)},
+    nested={
+        "quantized_layers": Keys(each=_LAYER | Keys(weights=True)),
+        "kv_cache_quantized_layers": Keys(each=Keys(read=("quant_algo",))),
+        "kv_cache_scheme": _ARGUMENTS,
+        "config_groups": Keys(each=_GROUP),
+    },
+)
 
 
 class ModelOpt(Producer):
     format = "tensorrt"
     name = "ModelOpt"
     methods = ("modelopt", "modelopt_fp4", "modelopt_mixed")
+    keys = _QUANTIZATION | Keys(nested={"quantization": _QUANTIZATION})
     settings_files = (_SETTINGS,)
     unused = ("q_proj.q_scale",)
 
@@ -46,18 +74,23 @@ class ModelOpt(Producer):
         if method is not None and method not in cls.methods:
             return None
         side = checkpoint.folder.json(_SETTINGS) if checkpoint.folder.exists(_SETTINGS) else {}
+        files = {CONFIG: settings, _SETTINGS: side}
         inline, side = settings.get("quantization", settings), side.get("quantization", side)
-        if len({source["quant_algo"] for source in (inline, side) if source.get("quant_algo")}) > 1:
+        if len({lower(source["quant_algo"]) for source in (inline, side) if source.get("quant_algo")}) > 1:
             raise RblnQuantError(f"config.json and {_SETTINGS} disagree on quant_algo. Remove the stale one.")
-        merged = inline | side
-        return cls(merged) if method or "quant_algo" in merged else None
+        merged = inline | {key: value for key, value in side.items() if value is not None or key not in inline}
+        if not method and "quant_algo" not in merged:
+            return None
+        if checkpoint.config.get("sparse_attention_config"):
+            return cls(merged, files, (f"{CONFIG} has a sparse_attention_config, but attention stays dense.",))
+        return cls(merged, files)
 
     @classmethod
     def claims(cls, tensor: str) -> bool:
         return tensor.endswith((".k_proj.k_scale", ".weight_scale_2"))
 
     def _entry(self, module: Module) -> dict[str, Any]:
-        if self.settings.get("quant_algo") == "MIXED_PRECISION":
+        if lower(self.settings.get("quant_algo")) == "mixed_precision":
             return (self.settings.get("quantized_layers") or {}).get(module.name, {})
         return self.settings
 
@@ -79,12 +112,33 @@ class ModelOpt(Producer):
             scale, size = module.scale_of(weight), self._entry(module).get("group_size")
             block = block_of(scale, module.shape, group_block(size, module.shape) if size else None)
             return Storage(module.shape, Field(weight, packed_along="out"), "int4", Field(scale), block)
+        if lower(self._entry(module).get("quant_algo")) == "fp8_pb_wo":
+            return self._blocks(module)
         return byte_storage(module, dtype, None)
+
+    def _blocks(self, module: Module) -> Storage:
+        """Block fp8. The last block may be short, so the shapes alone cannot tell the size."""
+        size = self._entry(module).get("group_size")
+        if size:
+            block = square_block([size, size])
+        else:
+            groups = (self.settings.get("config_groups") or {}).values()
+            sizes = [(group.get("weights") or {}).get("block_structure") for group in groups]
+            block = square_block(next(filter(None, sizes), [_PRESET_BLOCK, _PRESET_BLOCK]))
+        scale = module.peek("weight_scale")
+        if scale is None or len(scale.shape) != 4:
+            return byte_storage(module, "fp8", block)
+        weight = expect(module.need("weight"), module.shape, ["F8_E4M3"])
+        storage = Storage(module.shape, Field(weight), "fp8", Field(module.scale_of(weight)), block)
+        expect(scale, (storage.scale_shape[0], 1, storage.scale_shape[1], 1))
+        return storage
 
     def inputs(self, module: Module) -> Inputs | None:
         return self._algorithm(module)[1]
 
     def kv_dtype(self) -> str | None:
+        if layers := self.settings.get("kv_cache_quantized_layers"):
+            return " and ".join(sorted({layer["quant_algo"].lower() for layer in layers.values()}))
         declared = self.settings.get("kv_cache_quant_algo") or self.settings.get("kv_cache_scheme")
         if isinstance(declared, dict):
             kind = "fp" if declared.get("type") == "float" else "int"

@@ -3,11 +3,15 @@
 from ...targets.optimum import OLD_QUANT_METHOD
 from ..stored import WEIGHT_SCALES, Inputs, Module, Storage, byte_storage
 from .base import Producer
+from .settings import Keys
 
 
 class Rbln(Producer):
     name = "rbln-quant"
     methods = (OLD_QUANT_METHOD,)
+    keys = Keys(
+        read=("quant_method", "weights", "activations", "kv_caches"), inert=("format",), dropped={"dynamic": ()}
+    )
 
     def storage(self, module: Module) -> Storage:
         storage = byte_storage(module, self.settings["weights"], None)
