@@ -7,6 +7,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.utils.match import is_match, match_targets
 from support import CASES, CORPUS, LAYER, MOE, Q_PROJ, edited, read_json, shards
@@ -281,3 +282,21 @@ def test_autoround_takes_an_exact_name_and_then_the_first_pattern(rules, source,
 
 def test_autorounds_sorted_patterns_that_disagree_are_refused(source, refused):
     refused(["convert", autoround_rules(source, {"mlp": {"bits": 2}, "proj": {"bits": 4}})], "extra_config", "order")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (GPTQ, "GPTQConfig"),
+        ("autoawq-gemm", "AwqConfig"),
+        ("transformers-fp8-block", "FineGrainedFP8Config"),
+        ("fbgemm-fp8", "FbgemmFp8Config"),
+        ("ct-w4a16-asym", "CompressedTensorsConfig"),
+    ],
+)
+def test_a_config_saved_again_by_transformers_needs_no_note(name, kind, source):
+    def save_again(config):
+        loaded = getattr(transformers, kind).from_dict(config["quantization_config"])
+        config["quantization_config"] = loaded.to_dict()
+
+    assert described(edited(name, source, config=save_again)).producer.notes() == []

@@ -126,7 +126,7 @@ class Quark(Producer):
     keys = Keys(
         read=("quant_method", "exclude", "kv_cache_post_rope", "kv_cache_scheme", "weight_block_size"),
         inert=("version", "quant_mode", "ignored_layers", "modules_to_not_convert"),
-        only={"activation_scheme": ("static", "dynamic")},
+        only={"activation_scheme": ("static", "dynamic"), "pack_method": ("order", "reorder")},
         dropped={"softmax_quant_spec": ()},
         nested={
             "global_quant_config": _ENTRY,
