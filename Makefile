@@ -3,9 +3,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 # The models are tiny, so processes make better use of the cores than threads do.
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8 --dist worksteal
+CORE_TESTS := tests/families tests/calibrate tests/data/test_tokenizer.py tests/evaluation/test_logits.py \
+	tests/compiler/test_simulator.py tests/runtime/test_attention.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: demo test test-sdks test-install lint benchmark
+.PHONY: demo test test-newest test-sdks test-install lint benchmark
 
 # torch goes in first and alone, so that a CPU build is taken where the package index offers one.
 .venv/installed: requirements.txt pyproject.toml
@@ -23,6 +25,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 	PYTHON=$(PYTHON) tools/vendor_env.sh $(@D) $*
 	touch $@
 
+# What `pip install .` resolves to, where the other environments have the versions that optimum-rbln pins.
+.venv-newest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet torch==2.13.0
+	.venv-newest/bin/pip install --quiet torch==2.13.0 --editable ".[data]" pytest pytest-xdist compressed-tensors peft
+	touch $@
+
 .venv-peer/installed:
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/pip install --quiet torch==2.13.0
@@ -36,6 +45,10 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(PYTEST)
+
+# The core of the suite, under the newest transformers.
+test-newest: .venv-newest/installed
+	OMP_NUM_THREADS=1 .venv-newest/bin/pytest $(PYTEST_FLAGS) $(CORE_TESTS)
 
 # Also runs the tests against the two older SDK releases.
 test-sdks: .venv/installed-dev .venv-sdk-0.9.3/installed .venv-sdk-0.8.3a0/installed

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from click.testing import CliRunner
 
@@ -33,3 +36,10 @@ def refused(cli, out):
         assert not list(out.parent.glob(f"*{out.name}*"))
 
     return check
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bare")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    return folder / "bin" / "python"

@@ -1,7 +1,7 @@
 """A tiny random model of every family, as `save_pretrained` writes it, and transformers' outputs for it."""
 
 import json
-from functools import cache, partial
+from functools import cache
 
 import torch
 import transformers
@@ -21,6 +21,11 @@ LLAMA3_ROPE |= {"original_max_position_embeddings": 32, "rope_theta": 1e6}
 MODELS = {
     "llama": ("llama", "LlamaForCausalLM", {}),
     "mistral": ("mistral", "MistralForCausalLM", {}),
+    "ministral": (
+        "ministral",
+        "MistralForCausalLM",
+        {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2": ("qwen2", "Qwen2ForCausalLM", {}),
     "qwen3": ("qwen3", "Qwen3ForCausalLM", {}),
     "qwen3 reranker": ("qwen3", "Qwen3ForCausalLM", {"tie_word_embeddings": True}),
@@ -93,10 +98,12 @@ def tiny(name):
 
 @torch.no_grad()
 def outputs(folder, ids):
-    """Logits, or the last hidden states, from the class that the config names, which must take every tensor."""
+    """Logits, or the last hidden states, from the kind of class that the config names, which must take every tensor."""
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    load = partial(getattr(transformers, name).from_pretrained, dtype=torch.float32, attn_implementation="eager")
-    model, report = load(folder, output_loading_info=True)
+    auto = transformers.AutoModelForCausalLM if name.endswith("ForCausalLM") else transformers.AutoModel
+    model, report = auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
     assert not any(report.values()), report
     return model(ids)[0]
 

@@ -5,18 +5,27 @@ from typing import Any, NotRequired, TypedDict
 from .scheme import Quantization, Treatment
 
 
+class AttentionHarm(TypedDict):
+    """What rounding a layer's keys to fp8 does."""
+
+    kl: float  # of the attention weights, from the exact ones
+    key_noise: float  # the rounding error, against how much the keys differ from each other
+
+
 class Range(TypedDict):
     """What a static scale holds, and what calibration saw there."""
 
     limit: float
     peak: NotRequired[float]
     zeroed: NotRequired[float]
+    attention: NotRequired[AttentionHarm]  # of the keys
 
 
 class ProjectionRecord(TypedDict):
     source: str
     treatment: Treatment
     error: float
+    measured_against: NotRequired[str]  # 0.1.0 did not say
     input: NotRequired[Range]
     folded_input_scale: NotRequired[float]
     damping: NotRequired[float]
@@ -55,6 +64,7 @@ class Manifest(BlockRecord):
     weights: str
     size: int
     source: Origin
+    architecture: NotRequired[str]  # the class that config.json names; 0.1.0 did not say
     recipe: Settings  # the command, and the fields of JobOptions
     steps: NotRequired[list[Settings]]  # 0.1.0 recorded none
     task: NotRequired[str]  # likewise; then it is text-generation
@@ -164,6 +174,7 @@ class Compilation(TypedDict):
     checked: list[str]
     not_checked: list[str]
     logit_error: float | None
+    serving_obstacle: str | None  # why vllm-rbln cannot serve the compiled model
 
 
 class Report(TypedDict):

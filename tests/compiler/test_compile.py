@@ -7,7 +7,7 @@ import sys
 import pytest
 import transformers
 from sdks import sdk_python
-from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, family_model, read_json
+from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, family_model, random_model, read_json
 
 import rbln_quant
 from rbln_quant.compiler import handoff
@@ -37,13 +37,6 @@ def quantized(family, scheme, sdk="0.12"):
     if not folder.exists():
         rbln_quant.quantize(family_model(family), folder, sdk=sdk, **options, **SMALL)
     return folder
-
-
-@pytest.fixture(scope="module")
-def bare_python(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bare")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    return folder / "bin" / "python"
 
 
 @pytest.mark.parametrize("attention", ["eager", "flash_attn"])
@@ -221,3 +214,19 @@ def test_memory_per_device():
     use = memory(GraphOptions(ATOM, max_seq_len=8192, num_devices=4), Architecture(LLAMA_8B), None)
     assert use["weights"] == pytest.approx(8.03e9 * 2 / 4, rel=1e-3)  # Llama-3-8B has 8.03 billion parameters
     assert use["kv_cache"] == 8192 * 128 * 1024 / 4  # and a cache of 128 KiB per token
+
+
+DRY_RUN = """
+import resource, sys, rbln_quant
+rbln_quant.compile(sys.argv[1], npu="RBLN-CA22", dry_run=True, max_seq_len=8192, batch_size=512)
+print(max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)))
+"""
+
+
+def test_a_dry_run_refuses_a_cache_that_does_not_fit_and_needs_little_for_one_that_does(source, out, cli):
+    rbln_quant.quantize(random_model(source, "llama", num_key_value_heads=4, head_dim=64), out, weights="int8")
+    result = cli("compile", out, "--npu", ATOM, "--dry-run", "--max-seq-len", 8192, "--batch-size", 2048)
+    assert result.exit_code == 1 and "34.4 GB of KV cache do not fit" in result.stderr
+    if sys.platform == "linux":  # the cache would take 17 GB in float32. The shell keeps this process's peak out.
+        peak = subprocess.check_output(["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", DRY_RUN, out])
+        assert int(peak) * 1024 < 1.5e9

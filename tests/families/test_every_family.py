@@ -1,5 +1,7 @@
 """Every family through every command, against transformers and the vendor's own class."""
 
+import importlib.util
+
 import pytest
 import torch
 import transformers
@@ -47,6 +49,8 @@ def test_family(name, tmp_path):
             rbln_quant.generate(plain, "The")
 
     rbln_quant.quantize(source, int4, weights="int4", **DATA)
+    if not importlib.util.find_spec("optimum"):
+        pytest.skip("the rest needs optimum-rbln, which pins transformers")
     assert rbln_quant.compile(int4, npu=ATOM, dry_run=True, batch_size=2)["logit_error"] < 1e-4
 
 

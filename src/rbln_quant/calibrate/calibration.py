@@ -18,6 +18,7 @@ from ..runtime.runner import Runner
 from ..runtime.states import States, Store
 from .fitting import Fitter
 from .moments import weighted_moments
+from .normal_scales import keep_scales_normal
 from .observers import measuring_cache, measuring_inputs
 from .transforms import OuterMaps, balance_columns, head_rotation, random_rotation, rotate_residual, rotate_values
 
@@ -60,6 +61,9 @@ class Calibration:
             self._fitter.fit(block)
         else:
             self._measure(block)
+        if self._plan.step(steps.MeasureInputScales):
+            for feed in self._plan.folded_feeds(block.spec):
+                keep_scales_normal(block, feed)
 
     def _measure(self, block: Block) -> None:
         """Scales alone: one pass with the final weights, and without the rounding that is being measured."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,12 @@ from ..errors import RblnQuantError
 from ..families import Feed
 from ..planning.steps import MeasureCacheScales, MeasureInputScales
 from ..quant.rounding import fake_quantize_plain
-from ..results import Range, significant
+from ..results import AttentionHarm, Range, significant
 from ..runtime.block import Block
 from ..runtime.hooks import watching_input
 from ..runtime.ranks import Ranks
 from ..scheme import CODE_RANGE
+from .cache_harm import attention_harm, mean_harm, watching_attention
 
 # docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
 HEADROOM = {"fp8": 1.5, "int8": 1.05}
@@ -97,15 +97,16 @@ def measuring_cache(step: MeasureCacheScales, block: Block, module: nn.Module, *
     place = block.full_name(block.spec.attention.module)
     keys = Observer(f"the keys of {place}", "fp8", step.observer)
     values = Observer(f"the values of {place}", "fp8", step.observer)
+    harm: list[AttentionHarm] = []
 
-    def watch(key: Tensor, value: Tensor) -> None:
+    def watch(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:
         keys.see(key)
         values.see(value)
+        harm.append(attention_harm(query[:1], key[:1], scaling))
 
-    attention: Any = module.get_submodule(block.spec.attention.module)
-    attention.watch_kv = watch
-    yield
-    del attention.watch_kv
+    with watching_attention(module.get_submodule(block.spec.attention.module), watch):
+        yield
     k_scale, block.kv_ranges["k"] = keys.choose_scale(ranks)
     v_scale, block.kv_ranges["v"] = values.choose_scale(ranks)
     block.kv_scales = (k_scale, v_scale)
+    block.kv_ranges["k"]["attention"] = mean_harm(harm)

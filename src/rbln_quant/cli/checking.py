@@ -5,7 +5,7 @@ from typing import Any
 from .. import api
 from ..reporting import summaries
 from .parameters import command_for
-from .terminal import say, show
+from .terminal import say, show, write
 
 
 @command_for(api.inspect)
@@ -42,11 +42,12 @@ def generate(as_json: bool, **arguments: Any) -> None:
       rbln-quant generate ready "The capital of France is"
       rbln-quant generate ready "What is an NPU?" --chat --max-new-tokens 100
     """
-    stream = None if as_json else lambda text: say(text, end="")
+    stream = None if as_json else write
     result = api.generate(**arguments, stream=stream)
     show(result, lambda _: [], as_json)
     if not as_json:  # stdout holds the text alone
-        say("\n".join(summaries.generated(result)), err=True)
+        write("\n")
+        say(*summaries.generated(result), err=True)
 
 
 @command_for(api.report)

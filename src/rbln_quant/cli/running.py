@@ -48,4 +48,4 @@ def completion(shell: str, as_json: bool) -> None:
     kind = get_completion_class(shell)
     assert kind
     script = kind(click.get_current_context().find_root().command, {}, "rbln-quant", "_RBLN_QUANT_COMPLETE").source()
-    show({"shell": shell, "script": script}, lambda result: [result["script"]], as_json)
+    show({"shell": shell, "script": script}, lambda result: result["script"].splitlines(), as_json)

@@ -17,11 +17,18 @@ from ..reporting.summaries import gate_failure
 
 def _plain(text: str) -> str:
     """Names come from checkpoints, so control characters in them must not reach the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
 
 
-def say(text: str, *, err: bool = False, end: str = "\n") -> None:
-    click.echo(_plain(text) + end, nl=False, err=err)
+def write(text: str) -> None:
+    """Text whose line breaks are its own."""
+    click.echo(_plain(text), nl=False)
+
+
+def say(*lines: str, err: bool = False) -> None:
+    """A line break inside a line comes from a name, and must not start a line that looks like ours."""
+    for line in lines:
+        click.echo(_plain(line).replace("\n", "\\n"), err=err)
 
 
 class _StatusLines(logging.Handler):
@@ -49,7 +56,7 @@ class Commands(click.Group):
             say(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
-            say("\nInterrupted. The same command continues from the last finished layer or step.", err=True)
+            say("", "Interrupted. The same command continues from the last finished layer or step.", err=True)
             ctx.exit(130)
         finally:
             log.removeHandler(handler)
@@ -60,7 +67,7 @@ def show(result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_
         return
     for note in result.get("notes", []):
         say(f"note: {note}", err=True)
-    say(json.dumps(result, indent=2) if as_json else "\n".join(summary(result)))
+    say(*json.dumps(result, indent=2).splitlines() if as_json else summary(result))
     if not result.get("passed", True):
         scores: Any = result["steps"][-1]["result"] if "steps" in result else result
         raise RblnQuantError(f"The evaluation gate failed: {gate_failure(scores)}.")

@@ -1,7 +1,7 @@
 """The dry run: the simulator, and beside it the vendor's own loader and graph over our operators."""
 
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from .interpreter import Export, Interpreter
 from .simulator import Simulator
 
 _STEPS = 4
+_MOST_SEQUENCES = 4  # more would show nothing new, and each one fills its part of the cache
 # Relative L2 error of the outputs. With an fp8 cache, a last-bit difference can flip a key's rounding.
 TOLERANCE = {"fp16": 1e-3, "fp8": 5e-2}
 
@@ -69,9 +70,13 @@ def dry_run(
     checkpoint: Checkpoint | None, graph: GraphOptions, *, interpreter: Interpreter, export: Export
 ) -> Findings:
     """`checkpoint` is None for a model that the simulator cannot run."""
-    runnable = Runnable.as_stored(checkpoint) if checkpoint else None
+    runnable, findings = Runnable.as_stored(checkpoint) if checkpoint else None, Findings()
+    if runnable and (graph.batch_size or 1) > _MOST_SEQUENCES:
+        findings.not_checked.append(f"the graphs at batch size {graph.batch_size}: they ran at {_MOST_SEQUENCES}")
+        graph = replace(graph, batch_size=_MOST_SEQUENCES)
+        export = {**export, "options": export["options"] | {"batch_size": _MOST_SEQUENCES}}
     prompts = _prompts(graph, runnable.source.architecture) if runnable else []
-    findings, tokens, theirs = Findings(), None, None
+    tokens, theirs = None, None
     if interpreter.version:
         tokens, theirs = _run_vendor(interpreter, export, graph=graph, prompts=prompts)
         findings.checked.append(

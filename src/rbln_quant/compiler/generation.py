@@ -1,6 +1,7 @@
 """Text from the simulator."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -17,11 +18,18 @@ from .simulator import Simulator
 
 def _prompt_ids(tokenizer: Any, options: GenerateOptions) -> list[int]:
     prompt = options.prompt
+    if re.search(r"[\ud800-\udfff]", prompt):
+        raise RblnQuantError("The prompt has bytes that are not UTF-8. Type it again, in a UTF-8 terminal.")
     if options.chat:
         if not tokenizer.chat_template:
             raise RblnQuantError(f"{options.checkpoint} has no chat template: drop --chat.")
         messages = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        try:
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise RblnQuantError(
+                f"The chat template of {options.checkpoint} rejects a single user message ({error}). Drop --chat."
+            ) from None
     ids = tokenizer(prompt, add_special_tokens=not options.chat, verbose=False).input_ids
     if not ids:
         raise RblnQuantError("The prompt is empty: give some text to continue.")

@@ -19,9 +19,10 @@ from ..results import Compilation, Manifest
 from ..sizes import format_size
 from ..targets import COMPILED_MARKER, DEFAULT_SDK, SDKS, Optimum, release_of, sdk_for_version
 from .interpreter import HOW_TO_GET, Export, Interpreter
-from .rules import check_passed_on, memory, rbln_config, resolve
+from .rules import check_fits, check_passed_on, memory, rbln_config, resolve
 
 COMPILED_FILES = "*.rbln"
+_NOT_REPEATED = ("checkpoint", "output", "npu", "dry_run", "overwrite")  # among the flags for the next command
 
 
 def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
@@ -94,6 +95,8 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
     if source:
         class_name = source.architecture.class_name
         graph, notes = resolve(asked, source.architecture, scheme=scheme, sdk=sdk)
+        if folder is None:  # the estimate is inferred, so it never keeps a model from the real compiler
+            check_fits(graph, source.architecture, scheme)
         use = memory(graph, source.architecture, scheme)
         checked.append(f"the options and the scheme against the rules of {sdk.name} and {graph.npu}")
         log.info(
@@ -119,12 +122,13 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         sdk_version=interpreter.version,
         quantization=scheme.to_dict() if scheme else None,
         options=settings,
-        flags=as_flags({name: value for name, value in asked.changed().items() if name != "npu"}),
+        flags=as_flags({name: value for name, value in options.changed().items() if name not in _NOT_REPEATED}),
         memory=use,
         notes=notes,
         checked=checked,
         not_checked=["the model on an NPU"],
         logit_error=None,
+        serving_obstacle=(written.target if written else SDKS[DEFAULT_SDK]).serving_obstacle(class_name),
     )
     if folder:
         _export(checkpoint, folder, interpreter=interpreter, export=export, overwrite=options.overwrite)

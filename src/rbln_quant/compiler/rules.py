@@ -72,11 +72,26 @@ def resolve(
             f"max_seq_len {length} is beyond the {architecture.context} positions that the model was made for."
         )
     if not _fits(use):
-        notes.append(
-            f"Weights and cache need {format_size(use['weights'] + use['kv_cache'])} on each device, which has "
-            f"{format_size(use['available'])}. Expect a failure: raise --num-devices, or lower --max-seq-len."
-        )
+        notes.append(_too_large(use))
     return options, notes
+
+
+def _too_large(use: DeviceMemory) -> str:
+    way_out = "Raise --num-devices, or lower --batch-size or --max-seq-len."
+    if use["weights"] > use["available"]:
+        way_out = "Raise --num-devices, or quantize to fewer bits."
+    return (
+        f"{format_size(use['weights'])} of weights and {format_size(use['kv_cache'])} of KV cache do not fit a device, "
+        f"which has {format_size(use['available'])}. {way_out}"
+    )
+
+
+def check_fits(graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> None:
+    """With flash attention the compiler shrinks the cache to what is free, down to one sequence's."""
+    least = replace(graph, batch_size=1) if graph.attn_impl == FLASH else graph
+    use = memory(least, architecture, scheme)
+    if not _fits(use):
+        raise RblnQuantError(_too_large(use))
 
 
 def _check_model(

@@ -13,7 +13,7 @@ from ..formats.describe import Source
 from ..progress import track
 from ..quant.matmul import product
 from ..results import LayerError, significant
-from ..runtime.attention import IMPLEMENTATION
+from ..runtime.attention import CAPPED
 from ..runtime.block import Block
 from ..runtime.loading import Runnable
 from ..runtime.reading import read_float_block
@@ -102,8 +102,7 @@ def run_streams(model: Runnable, reference: Source | None, *, batches: list[Tens
     parts = {kind: Stream(runner, States(store, runner.embed(batches))) for kind in _kinds_of_rounding(model)}
     theirs, their_depth, alike, rotation = None, 0, False, None
     if reference:
-        attention = "eager" if reference.architecture.caps_attention else IMPLEMENTATION  # only eager applies the cap
-        their_runner, their_depth = Runner(reference, store.device, attention), len(reference.blocks)
+        their_runner, their_depth = Runner(reference, store.device, CAPPED), len(reference.blocks)
         theirs = Stream(their_runner, States(store, their_runner.embed(batches)))
         alike = their_depth == len(source.blocks) and reference.architecture.hidden == source.architecture.hidden
         rotation = _rotation_back(source, reference) if alike else None

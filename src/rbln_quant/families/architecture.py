@@ -84,6 +84,21 @@ class Architecture:
     def fused(self) -> Mapping[str, tuple[str, ...]]:
         return self.relabelling.fused if self.relabelling else {}
 
+    @property
+    def corrections(self) -> dict[str, Any]:
+        """Settings that are rewritten, as some runtime would take them for another model than transformers runs."""
+        config = self.config
+        found = {key: meant for key, (legacy, meant) in self.spec.corrections.items() if config.get(key) == legacy}
+        if "sliding_window" not in self.spec.defaults and config.get("sliding_window") is not None:
+            found["sliding_window"] = None  # this family has no window, but the SDK would apply it
+        return found
+
+    @property
+    def type_in_transformers(self) -> str:
+        if self.spec.type_with_layer_types and "layer_types" in self.config.given:
+            return self.spec.type_with_layer_types
+        return self.model_type
+
     def adjustment(self, role: Role) -> Adjustment:
         return self._equivalent.adjustments.get(role, Adjustment())
 
@@ -122,6 +137,9 @@ class Architecture:
         config |= {"architectures": [self.class_name], "tie_word_embeddings": False}
         config |= {"dtype": dtype, "torch_dtype": dtype}
         decoder = {"num_key_value_heads": self.config.kv_heads, "tie_word_embeddings": False, **self._rope}
+        decoder |= self.corrections
+        if self.type_in_transformers != self.model_type:  # whose class has no default for it
+            decoder["head_dim"] = self.config.head_dim
         if key := self.spec.config_key:
             return config | {key: config[key] | decoder}
         return config | decoder

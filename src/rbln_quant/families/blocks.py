@@ -18,8 +18,14 @@ def window_of(config: DecoderConfig, index: int, *, slides: bool) -> int | None:
     if kinds := config.get("layer_types"):
         if not isinstance(kinds, list) or len(kinds) != config.layers:
             raise bad_setting("layer_types", f"a list of all {config.layers} layers", kinds)
+        if kinds[index] not in ("full_attention", "sliding_attention"):
+            raise bad_setting("layer_types", "a list of full_attention and sliding_attention", kinds[index])
         slides = kinds[index] == "sliding_attention"
     return config.count("sliding_window") if slides else None
+
+
+def every_layers_window(config: DecoderConfig) -> int | None:
+    return None if config.get("sliding_window") is None else config.count("sliding_window")
 
 
 def switched_biases(config: DecoderConfig) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Every family, by its model_type."""
 
-from .relabelled import ERNIE, EXAONE, GRANITE, PHI3, SEED_OSS
+from .relabelled import ERNIE, EXAONE, GRANITE, MINISTRAL, PHI3, SEED_OSS
 from .spec import ModelSpec, Relabelling
 from .text import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE
 
@@ -13,6 +13,7 @@ _SPECS: tuple[ModelSpec | Relabelling, ...] = (
     GEMMA2,
     GEMMA3_TEXT,
     PHI3,
+    MINISTRAL,
     EXAONE,
     GRANITE,
     SEED_OSS,

@@ -30,6 +30,10 @@ class DecoderConfig:
         self.heads = self.count("num_attention_heads")
         self.kv_heads = self.count("num_key_value_heads", if_null=self.heads)
         self.head_dim = self.count("head_dim", if_null=self.hidden // self.heads)
+        self.positive("rms_norm_eps")
+        for key in ("hidden_act", "hidden_activation"):
+            if not isinstance(self.get(key) or "", str):
+                raise bad_setting(key, "the name of an activation function", self.get(key))
         if self.heads % self.kv_heads:
             raise RblnQuantError(
                 f"config.json: num_attention_heads ({self.heads}) is not a multiple of "

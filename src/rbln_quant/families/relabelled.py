@@ -2,7 +2,7 @@
 
 import math
 
-from .blocks import ATTENTION, GATE, KEY, OUTPUT, QUERY, UP, VALUE, window_of
+from .blocks import ATTENTION, GATE, KEY, OUTPUT, QUERY, UP, VALUE, every_layers_window
 from .config import DecoderConfig
 from .rope import rope_settings
 from .spec import Adjustment, Equivalent, Relabelling, Role
@@ -20,7 +20,7 @@ def _phi3(config: DecoderConfig) -> Equivalent:
     elif share not in (None, 1):
         obstacle = f"with a partial_rotary_factor below 1 it is not exactly a Llama or a Mistral there. {way_out}"
 
-    window = window_of(config, 0, slides=True)
+    window = every_layers_window(config)
     if window and window >= config.context:
         window = None
     return Equivalent(
@@ -37,7 +37,19 @@ PHI3 = Relabelling(
     defaults=sizes(vocabulary=32064, hidden=3072, intermediate=8192, layers=32, heads=32, context=4096)
     | {"rms_norm_eps": 1e-5, "eos_token_id": 32000},
     equivalent=_phi3,
+    own_keys=("layer_types",),
     fused={f"{ATTENTION}.qkv_proj": (QUERY, KEY, VALUE), "mlp.gate_up_proj": (GATE, UP)},
+)
+
+
+def _ministral(config: DecoderConfig) -> Equivalent:
+    kind = "full_attention" if config.get("sliding_window") is None else "sliding_attention"
+    settings = {"layer_types": config.get("layer_types") or [kind] * config.layers}
+    return Equivalent(spec=MISTRAL, change="its layer_types say the same", settings=settings)
+
+
+MINISTRAL = Relabelling(
+    model_type="ministral", class_name="MinistralForCausalLM", defaults=MISTRAL.defaults, equivalent=_ministral
 )
 
 

@@ -5,6 +5,26 @@ from typing import Any
 from ..errors import RblnQuantError
 from .config import DecoderConfig, bad_setting, positive_number
 
+# Each kind of RoPE that transformers has, and the numbers that it cannot do without.
+_NEEDED = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "yarn": (),
+    "longrope": (),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "proportional": (),
+}
+
+
+def _check_scaling(parameters: dict[str, Any]) -> None:
+    kind = parameters["rope_type"]
+    if not isinstance(kind, str) or kind not in _NEEDED:
+        raise bad_setting("the RoPE type", f"one of {', '.join(_NEEDED)}", kind)
+    for key in ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"):
+        if key in _NEEDED[kind] or parameters.get(key) is not None:
+            positive_number(f"{kind} RoPE's {key}", parameters.get(key))
+
 
 def _table(key: str, value: object) -> dict[str, Any]:
     if value and not isinstance(value, dict):
@@ -34,6 +54,9 @@ def rope_settings(config: DecoderConfig) -> dict[str, Any]:
         main = old
     main["rope_type"] = main.get("rope_type") or main.get("type") or "default"
     main.pop("rope_theta", None)
+    if main["rope_type"] == "su":  # as Phi-3 first called it
+        main["rope_type"] = "longrope"
+    _check_scaling(main)
     scaling = None if main["rope_type"] == "default" else main
     parameters = main | {"rope_theta": theta}
     settings = {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": parameters}

@@ -158,6 +158,10 @@ class ModelSpec:
     defaults: Mapping[str, Any]  # what transformers assumes for an absent key of the decoder's config
     block: Callable[[DecoderConfig, int], BlockSpec]
     norm_offset: float = 0.0  # a norm multiplies by offset + weight
+    corrections: Mapping[str, tuple[object, object]] = field(
+        default_factory=dict
+    )  # a key's legacy value, and its meaning
+    type_with_layer_types: str | None = None  # the model_type that transformers takes it for if it has layer_types
     config_key: str | None = None  # where the decoder's config is nested
     names: Names = field(default_factory=Names)
     renames: Renames = ()

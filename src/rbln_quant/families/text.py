@@ -8,6 +8,7 @@ from .blocks import (
     QUERY,
     VALUE,
     attention,
+    every_layers_window,
     experts,
     gated_mlp,
     switched_biases,
@@ -54,6 +55,7 @@ MISTRAL = ModelSpec(
     defaults=sizes(vocabulary=32000, hidden=4096, intermediate=14336, layers=32, heads=32, context=131072)
     | {"num_key_value_heads": 8, "sliding_window": 4096},
     block=_mistral_block,
+    type_with_layer_types="ministral",
 )
 
 
@@ -65,7 +67,7 @@ def _mixtral_block(config: DecoderConfig, index: int) -> BlockSpec:
         count=config.count("num_local_experts", most=MOST_REPEATS),
         width=config.count("intermediate_size"),
     )
-    return attention(config, window=window_of(config, index, slides=True)) + mixture
+    return attention(config, window=every_layers_window(config)) + mixture
 
 
 MIXTRAL = ModelSpec(
@@ -119,7 +121,7 @@ QWEN3 = ModelSpec(
 
 
 def _qwen3_moe_block(config: DecoderConfig, index: int) -> BlockSpec:
-    window = window_of(config, index, slides=True) if config.get("use_sliding_window") else None
+    window = every_layers_window(config) if config.get("use_sliding_window") else None
     first = attention(config, window=window, biased=switched_biases(config), head_norms=True)
     if index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.count("decoder_sparse_step"):
         return first + gated_mlp(config)
@@ -157,6 +159,7 @@ GEMMA = ModelSpec(
     | _GEMMA_DEFAULTS
     | {"num_key_value_heads": 16},
     block=_gemma_block,
+    corrections={"hidden_act": ("gelu", "gelu_pytorch_tanh")},  # the first releases mean the tanh form
     norm_offset=1,
 )
 

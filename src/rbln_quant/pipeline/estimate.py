@@ -48,9 +48,10 @@ def estimate(plan: Plan, *, tokens: int, ranks: int, threads: int, max_memory: i
     if not plan.needs_data:
         return Estimate(working=working, output=plan.output.size)
 
+    batch = max(_BATCH_TOKENS, plan.options.seq_len or 0)  # a longer sequence is a batch by itself
     hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
     weights = _values(linears)
-    working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * _BATCH_TOKENS)
+    working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * batch)
     streams, width = 1, hidden
     if plan.step(Solve):  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved
         working += 4 * (2 * weights + 5 * widest**2 + 8 * widest * hidden)

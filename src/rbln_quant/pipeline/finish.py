@@ -8,10 +8,11 @@ from ..formats.checkpoint import CONFIG, INDEX
 from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
 from ..formats.tokenizer_files import write_companions
 from ..planning import Plan
-from ..planning.notes import weight_notes
+from ..planning.notes import cache_harm, weight_notes
 from ..planning.steps import Solve
 from ..reporting.card import origin_of, write_card
-from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord
+from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
+from ..scheme import FITTED
 from ..version import __version__
 
 _TOKENS_PER_INPUT = 4  # with fewer, a fit follows the calibration text too closely
@@ -35,12 +36,27 @@ def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataR
         yield f"{data['tokens']} tokens are few for fitting {widest} inputs: more --samples will keep more accuracy."
 
 
+def _cache_notes(caches: dict[str, dict[str, Range]]) -> Iterator[str]:
+    if harm := cache_harm(
+        {name: ranges["k"]["attention"] for name, ranges in caches.items() if "attention" in ranges["k"]}
+    ):
+        yield f"Warning: {harm}. Expect a large loss: check it with `rbln-quant evaluate`, or pass --kv-cache fp16."
+
+
+def _error_reference(record: ProjectionRecord, *, decoded: bool) -> str:
+    weights = "our own decoding of the source's codes" if decoded else "the source's float weights"
+    return f"the calibration outputs of a refit of {weights}" if record["treatment"] == FITTED else weights
+
+
 def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRecord | None) -> None:
     write_companions(plan.source.checkpoint, folder, relabelled=bool(plan.source.architecture.relabelling))
     write_json(folder / CONFIG, plan.output.config())
     write_json(folder / INDEX, plan.output.index())
 
     layers = {name: record for block in records for name, record in block["layers"].items()}
+    for name, linear in plan.source.projections():
+        layers[name]["measured_against"] = _error_reference(layers[name], decoded=linear.quantized)
+    caches = {name: ranges for block in records for name, ranges in block["kv_cache"].items()}
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         rbln_quant_version=__version__,
@@ -49,12 +65,13 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
         size=plan.output.size,
         source=origin_of(plan.source),
         task="feature-extraction" if plan.source.embeds else "text-generation",
+        architecture=plan.source.architecture.class_name,
         recipe=plan.recipe(),
         steps=[step.record() for step in plan.steps],
         calibration=data,
-        notes=[*_measured_notes(plan, layers, data), *plan.notes],
+        notes=[*_cache_notes(caches), *_measured_notes(plan, layers, data), *plan.notes],
         layers=layers,
-        kv_cache={name: ranges for block in records for name, ranges in block["kv_cache"].items()},
+        kv_cache=caches,
     )
     write_json(folder / MANIFEST, manifest)
     write_card(folder, manifest)

@@ -1,5 +1,6 @@
 """What a plan drops, changes or finds suspect, in words for the summary and the manifest."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from ..formats.checkpoint import CARD, CONFIG, INDEX
 from ..formats.manifest import EVALUATION, MANIFEST
 from ..formats.producers import SETTINGS_FILES
 from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
+from ..results import AttentionHarm
 from ..scheme import CARRIED, FITTED, RESCALED, ROUNDED
 from . import steps
 from .methods import rotation_obstacle
@@ -64,6 +66,8 @@ def _source_notes(plan: Plan) -> Iterator[str]:
         yield f"Decoded to float32, since only projections may be quantized: {some(decoded)}."
     if relabelling := architecture.relabelling:
         yield f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}."
+    for key, value in architecture.corrections.items():
+        yield f"{key} becomes {json.dumps(value)} in config.json, so that every runtime computes the same model."
     if architecture.headless and source.checkpoint.config.get("architectures") != [architecture.class_name]:
         yield f"The weights are those of a {architecture.class_name}, without a head, and config.json now says so."
 
@@ -96,6 +100,11 @@ def _scale_notes(plan: Plan) -> Iterator[str]:
         feeds = [feed for block in source.architecture.blocks for feed in plan.folded_feeds(block)]
         names = ", ".join(dict.fromkeys(name.split(".")[-1] for feed in feeds for name in feed.readers))
         yield f"The input scales of {names} are folded into what feeds them and stored as 1: SDK 0.12 {why}."
+        if scheme.weights != "fp8" or plan.step(steps.CarryInputScales):
+            yield (
+                "Folded weight scales can fall below float16's normal range, and these codes leave no choice. "
+                "Whether the NPU loses precision there is not known."
+            )
     if any(linear.input_scale for _, linear in source.projections()):
         if plan.step(steps.MeasureInputScales) or scheme.dynamic:
             yield f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones."
@@ -159,3 +168,16 @@ def _dropped_notes(plan: Plan) -> Iterator[str]:
     used = {CONFIG, INDEX, CARD, MANIFEST, EVALUATION, *SETTINGS_FILES, *checkpoint.companions, *checkpoint.shards}
     if left := [file for file in checkpoint.folder.files if file not in used and not file.startswith(".")]:
         yield f"Files not copied: {some(left, 6)}."
+
+
+def _is_harmful(harm: AttentionHarm) -> bool:
+    """docs/calibrating.md has the measurements behind these limits."""
+    return harm["kl"] > 0.1 or (harm["kl"] > 0.003 and harm["key_noise"] > 0.15)
+
+
+def cache_harm(measured: dict[str, AttentionHarm]) -> str | None:
+    """What an fp8 cache does to attention, if that is far more than usual."""
+    harmed = {name: harm["kl"] for name, harm in measured.items() if _is_harmful(harm)}
+    if not harmed:
+        return None
+    return f"fp8 keys distort the attention weights of {some(harmed)}, by a KL of up to {max(harmed.values()):.2g}"

@@ -7,15 +7,15 @@ from ..formats import scales
 from ..formats.describe import Source
 from ..formats.output import Output
 from ..options.groups import JobOptions
-from ..scheme import CARRIED, FITTED
-from ..targets import check_npu, target_for
+from ..scheme import CARRIED, FITTED, eight_bit_activations
+from ..targets import check_npu, npu_named, target_for
 from .activations import SchemeChooser
 from .methods import choose_steps
 from .notes import plan_notes
 from .plan import Plan
 from .presets import Preset
 from .request import Request
-from .steps import CarryCacheScales, CarryInputScales
+from .steps import CarryCacheScales, CarryInputScales, MeasureCacheScales
 from .weights import choose_grid, choose_treatments, unfoldable_pre_scales
 
 
@@ -63,6 +63,30 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     return replace(plan, notes=(*chooser.notes, *plan_notes(plan)))
 
 
+def with_fp16_cache(plan: Plan, harm: str) -> Plan:
+    """The same plan, less an fp8 cache that nobody asked for."""
+    output = replace(plan.output, scheme=replace(plan.scheme, kv_caches="fp16"))
+    changed = replace(plan, output=output, steps=tuple(s for s in plan.steps if not isinstance(s, MeasureCacheScales)))
+    outdated = set(plan_notes(plan))
+    kept = [note for note in plan.notes if note not in outdated]
+    note = f"The KV cache is left in fp16: {harm}. --kv-cache fp8 overrides this."
+    return replace(changed, notes=(note, *kept, *plan_notes(changed)))
+
+
+def _nothing_to_calibrate(plan: Plan) -> RblnQuantError:
+    """Only ways out that this NPU and this runtime allow."""
+    target, npu, ways = plan.output.target, plan.options.npu, []
+    activations = eight_bit_activations(plan.scheme.weights)
+    if not target.scheme_obstacle(replace(plan.scheme, activations=activations)):
+        ways.append(f"pass --activations {activations}")
+    if (not npu or npu_named(npu).fp8) and not target.cache_obstacle(plan.source.architecture, plan.scheme.weights):
+        ways.append("pass --kv-cache fp8")
+    ways.append("run `rbln-quant convert`")
+    return RblnQuantError(
+        f"There is nothing to calibrate: {plan.scheme} has no scales to measure. Instead, {' or '.join(ways)}."
+    )
+
+
 def _check_data_use(plan: Plan) -> None:
     options, architecture = plan.options, plan.source.architecture
     if plan.needs_data and architecture.has_experts:
@@ -70,12 +94,10 @@ def _check_data_use(plan: Plan) -> None:
             "A mixture-of-experts model cannot be calibrated. Use --effort fast, and no --kv-cache fp8."
         )
     if plan.preset.measures_all and not plan.needs_data and not plan.scheme.dynamic:
-        raise RblnQuantError(
-            f"There is nothing to calibrate: {plan.scheme} has no scales to measure. "
-            "Ask for --activations int8 or --kv-cache fp8, or run `rbln-quant convert`."
-        )
+        raise _nothing_to_calibrate(plan)
     if options.static and not plan.scheme.static_activations:
-        raise RblnQuantError("--static applies to quantized activations: add --activations int8, or drop it.")
+        activations = eight_bit_activations(plan.scheme.weights)
+        raise RblnQuantError(f"--static applies to quantized activations: add --activations {activations}, or drop it.")
     if options.seq_len and plan.needs_data and options.seq_len > architecture.context:
         raise RblnQuantError(
             f"--seq-len {options.seq_len} is more than the model's {architecture.context} positions: lower it."

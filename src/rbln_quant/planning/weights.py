@@ -60,7 +60,7 @@ def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
     if grid is None:
         raise RblnQuantError(
             f"{target.name} has fp8 only for sources that are already fp8 per tensor or per 128x128 block, with input "
-            "widths that are multiples of 128. Use --weights int8, or the default layout."
+            "widths that are multiples of 128. Use --weights int8."
         )
     if grid.per_tensor and not request.preset.requantizes:
         _check_one_scale_suffices(request, quantized)

@@ -9,6 +9,7 @@ from ..formats.manifest import target_of
 from ..results import Evaluation, Manifest, Origin
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
+from .summaries import error_references
 from .usage import next_command, serve_command
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -23,8 +24,8 @@ def origin_of(source: Source) -> Origin:
     text = folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
     match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     try:
-        front = yaml.safe_load(match[1]) if match else None
-    except yaml.YAMLError:
+        front = yaml.load(match[1], yaml.BaseLoader) if match else None  # all text: a bad date is no error
+    except (yaml.YAMLError, RecursionError):
         front = None
     front = front if isinstance(front, dict) else {}
     # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
@@ -36,7 +37,11 @@ def origin_of(source: Source) -> Origin:
         format=source.producer.format,
         size=source.checkpoint.size,
         base_model=folder.name if folder.revision else base,
-        licence={key: front[key] for key in _LICENCE_KEYS if isinstance(front.get(key), str)},
+        licence={
+            key: front[key]
+            for key in _LICENCE_KEYS
+            if isinstance(front.get(key), str) and front[key] not in ("", "null")
+        },
     )
 
 
@@ -47,7 +52,8 @@ def _text(value: object) -> str:
 
 def _quality(manifest: Manifest, evaluation: Evaluation | None) -> str:
     errors = [record["error"] for record in manifest["layers"].values()]
-    text = f"Relative error per projection: {sum(errors) / len(errors):.2%} on average, {max(errors):.2%} at worst.\n\n"
+    text = f"Relative error per projection: {sum(errors) / len(errors):.2%} on average, {max(errors):.2%} at worst"
+    text += f", measured against {' and '.join(error_references(manifest))}.\n\n"
     if not evaluation:
         return text + "End-to-end quality has not been measured. `rbln-quant evaluate --save` adds it here."
     text += f"Simulated on a CPU, on {evaluation['tokens']} tokens of {_text(Path(evaluation['data']).name)}:\n\n"
@@ -74,6 +80,8 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
     lines = [next_command("MODEL", manifest)]
     if flags := target_of(manifest).serve_flags:
         lines[0] += f"    # on a GPU, leave out {flags[0]}"
+    elif obstacle := target_of(manifest).serving_obstacle(manifest.get("architecture", "")):
+        lines.append(f"# Load MODEL-rbln with optimum-rbln: {obstacle}.")
     else:
         lines.append(serve_command("MODEL-rbln"))
     sections = [

@@ -11,7 +11,7 @@ from ..formats.manifest import target_of
 from ..results import Evaluation, Manifest, ProjectionRecord, Range
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
-from .summaries import gate_failure
+from .summaries import error_references, gate_failure
 from .usage import next_command
 
 # KL in nats per token up to which a result gets each word. The page shows them, as they are only rules of thumb.
@@ -38,6 +38,8 @@ def verdict(manifest: Manifest, evaluation: Evaluation | None) -> tuple[str, str
     if evaluation and evaluation["kl"] is not None:
         tone, words = next((tone, words) for limit, tone, words in _KL_WORDS if evaluation["kl"] <= limit)
         return tone, f"{words}: KL {evaluation['kl']:.4f}, {evaluation['top1']:.1%} top-1 agreement."
+    if any(note.startswith(("Implausible", "Warning")) for note in manifest["notes"]):
+        return "poor", "Suspect: see the notes. Not yet compared with a reference."
     worst = max(record["error"] for record in manifest["layers"].values())
     if not worst:
         return "good", "The source's weights are kept exactly. Not yet compared with a reference."
@@ -111,6 +113,7 @@ def render(name: str, manifest: Manifest, evaluation: Evaluation | None) -> str:
         verdict=sentence,
         unpacked=BITS[scheme.weights] < 8 and not target_of(manifest).packs_integers,
         errors=_error_map(manifest["layers"]),
+        error_references=error_references(manifest),
         charts=list(_range_charts(manifest)),
         limits=[limit for limit, _, _ in _KL_WORDS],
         cosine_limits=_COSINE_LIMITS,

@@ -1,11 +1,10 @@
 """Each command's result as a few lines for a terminal, ending in the command to run next."""
 
 import shlex
-import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..results import Compilation, Evaluation, Generation, Inspection, Report, RunResult, Written
+from ..results import Compilation, Evaluation, Generation, Inspection, Manifest, Report, RunResult, Written
 from ..scheme import Quantization, QuantizationConfig
 from ..sizes import format_size
 from .usage import argument, command, compile_command, next_command, serve_command
@@ -24,7 +23,8 @@ def _scheme(quantization: Quantization | None) -> str:
 
 
 def _next(*lines: str) -> Iterator[str]:
-    yield "\nNext:"
+    yield ""
+    yield "Next:"
     yield from (f"  {line}" for line in lines)
 
 
@@ -38,17 +38,20 @@ def inspected(result: Inspection) -> Iterator[str]:
         yield _row("KV cache", scheme["kv_cache"])
         yield _row("scales", _tally(result["scales"] or {}))
     if result["ready"]:
-        yield f"\nWritten by rbln-quant: {_scheme(result['ready'])}."
+        yield ""
+        yield f"Written by rbln-quant: {_scheme(result['ready'])}."
         yield from _next(command("evaluate", source, "--data", "TEXT.txt"))
     elif conversion:
-        yield f"\nConverting gives {_scheme(conversion['quantization'])}, {format_size(conversion['size'])}:"
+        yield ""
+        yield f"Converting gives {_scheme(conversion['quantization'])}, {format_size(conversion['size'])}:"
         yield _row("projections", _tally(conversion["treatments"]))
         yield from (f"  - {note}" for note in conversion["notes"])
         yield from _next(command("convert", source, "-o", "OUT", *result["options"]))
     elif result["format"] == "float" and result["scheme"]:
         yield from _next(command("quantize", source, "-o", "OUT", "--weights", "int8") + "    # or int4, fp8")
     else:
-        yield f"\nConverting would be refused: {result['refused']}"
+        yield ""
+        yield f"Converting would be refused: {result['refused']}"
         yield from _next(command("convert", "--help"))
 
 
@@ -66,12 +69,20 @@ def written(result: Written) -> Iterator[str]:
     if result.get("pushed"):
         yield _row("pushed to", result["pushed"])
     if result["export_call"]:
-        yield "\nThe optimum-rbln call that compiles it:\n" + textwrap.indent(result["export_call"], "  ")
+        yield ""
+        yield "The optimum-rbln call that compiles it:"
+        yield from (f"  {line}" for line in result["export_call"].split("\n"))
     check = command(
         "evaluate", argument(output), "--reference", argument(source["name"]), "--data", "TEXT.txt", "--save"
     )
     checks = [] if result["experts"] else [check]
     yield from _next(*checks, next_command(output, result))
+
+
+def error_references(manifest: Manifest) -> list[str]:
+    """What the projections' errors were measured against."""
+    records = manifest["layers"].values()
+    return list(dict.fromkeys(record.get("measured_against", "the source as it was read") for record in records))
 
 
 def gate_failure(result: Evaluation) -> str:
@@ -114,7 +125,8 @@ def evaluated(result: Evaluation) -> Iterator[str]:
 
 def generated(result: Generation) -> Iterator[str]:
     end = "the model's end token" if result["stopped_by"] == "eos" else "the length limit"
-    yield f"\n{len(result['tokens'])} tokens, up to {end}."
+    yield ""
+    yield f"{len(result['tokens'])} tokens, up to {end}."
     yield from _next(command("evaluate", argument(result["checkpoint"]), "--data", "TEXT.txt"))
 
 
@@ -133,7 +145,10 @@ def compiled(result: Compilation) -> Iterator[str]:
         yield from _next(compile_command(result["checkpoint"], result["npu"], *result["flags"]))
     else:
         yield f"Wrote {result['output']}."
-        yield from _next(serve_command(str(result["output"])))
+        if result["serving_obstacle"]:
+            yield f"Load it with optimum-rbln's from_pretrained: {result['serving_obstacle']}."
+        else:
+            yield from _next(serve_command(str(result["output"])))
 
 
 def reported(result: Report) -> Iterator[str]:

@@ -1,7 +1,14 @@
-"""Attention for transformers' models that rounds keys and values as an fp8 cache would."""
+"""Attention for transformers' models that rounds keys and values as an fp8 cache would.
 
+As in the SDK, a soft cap on the attention logits is left out, unless the implementation is `CAPPED`.
+"""
+
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -9,19 +16,69 @@ from transformers.masking_utils import sdpa_mask
 
 from ..quant.rounding import fake_quantize
 
-IMPLEMENTATION = "rbln_quant"
+IMPLEMENTATION = "rbln_quant"  # for any input
+# For whole sequences without padding or a cache. These never build a mask of length x length.
+UNPADDED, CAPPED = "rbln_quant_unpadded", "rbln_quant_unpadded_capped"
+
+_QUERY_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Takes a mask's place."""
+
+    size: int
+
+
+def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    k_scale, v_scale = getattr(module, "k_scale", None), getattr(module, "v_scale", None)
+    if k_scale is None or v_scale is None:
+        return key, value
+    return fake_quantize(key, k_scale, "fp8").to(key.dtype), fake_quantize(value, v_scale, "fp8").to(value.dtype)
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
-    """Keys arrive after their norm and RoPE. A module's `watch_kv`, if it has one, sees them before rounding."""
-    if watch := getattr(module, "watch_kv", None):
-        watch(key, value)
-    k_scale, v_scale = (getattr(module, name, None) for name in ("k_scale", "v_scale"))
-    if k_scale is not None and v_scale is not None:
-        key = fake_quantize(key, k_scale, "fp8").to(key.dtype)
-        value = fake_quantize(value, v_scale, "fp8").to(value.dtype)
-    return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    kwargs.pop("softcap", None)
+    return sdpa_attention_forward(module, query, *_cached(module, key, value), mask, **kwargs)
 
 
+def _in_chunks(query: Tensor, key: Tensor, value: Tensor, *, window: int, scaling: float, cap: float | None) -> Tensor:
+    """[B, heads, T, D] to [B, T, heads, D], a chunk of queries at a time against the keys that they can see."""
+    outputs, positions = [], torch.arange(query.shape[2], device=query.device)
+    for start in range(0, query.shape[2], _QUERY_CHUNK):
+        queries, keys = slice(start, start + _QUERY_CHUNK), slice(max(0, start - window + 1), start + _QUERY_CHUNK)
+        distance = positions[queries, None] - positions[keys]
+        allowed = (distance >= 0) & (distance < window)
+        q = query[:, :, queries]
+        k, v = (x[:, :, keys].repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+        if cap:
+            scores = torch.tanh(q @ k.mT * (scaling / cap)) * cap
+            outputs.append(scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v)
+        else:
+            outputs.append(F.scaled_dot_product_attention(q, k, v, allowed, scale=scaling))
+    return torch.cat(outputs, 2).transpose(1, 2).contiguous()
+
+
+def _unpadded_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: _Window | None, *, caps: bool, **kwargs: Any
+) -> Any:
+    """Keys arrive after their norm and RoPE. A module's `watch_attention`, if any, sees them before rounding."""
+    if watch := getattr(module, "watch_attention", None):
+        watch(query, key, value, kwargs["scaling"])
+    length, cap = query.shape[2], kwargs.get("softcap") if caps else None
+    size = min(window.size, length) if window else length
+    if size == length and not cap:
+        return _attention(module, query, key, value, None, **kwargs)
+    return _in_chunks(query, *_cached(module, key, value), window=size, scaling=kwargs["scaling"], cap=cap), None
+
+
+def _window_for_mask(*, local_size: int | None = None, **_: Any) -> _Window | None:
+    return _Window(local_size) if local_size else None
+
+
+# Without a mask function, sliding windows vanish silently.
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)  # without one, sliding windows vanish silently
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+for _name in (UNPADDED, CAPPED):
+    AttentionInterface.register(_name, partial(_unpadded_attention, caps=_name == CAPPED))
+    AttentionMaskInterface.register(_name, _window_for_mask)

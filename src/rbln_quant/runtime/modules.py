@@ -26,6 +26,7 @@ def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | N
     if architecture.has_experts:
         raise RblnQuantError(f"{source.checkpoint.folder.name} has experts, which cannot be loaded or simulated here.")
     settings = copy.deepcopy(float_config(source))
+    del settings["model_type"]
     if layers is not None:
         decoder = settings[architecture.spec.config_key] if architecture.spec.config_key else settings
         decoder["num_hidden_layers"] = layers
@@ -33,7 +34,7 @@ def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | N
             decoder["layer_types"] = decoder["layer_types"][:layers]
     auto_class = getattr(transformers, "AutoModel" if architecture.headless else architecture.spec.auto_class)
     try:
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        config = transformers.CONFIG_MAPPING[architecture.type_in_transformers].from_dict(settings)
         with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
             model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
     except Exception as error:  # transformers validates with many exception types

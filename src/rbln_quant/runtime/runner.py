@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..formats.decode import tiles
 from ..formats.describe import Source
 from ..quant.linear import FloatLinear
-from .attention import IMPLEMENTATION
+from .attention import UNPADDED
 from .block import Block
 from .hooks import input_of, replaying
 from .modules import empty_model, fill_block, set_weight
@@ -32,7 +32,7 @@ class _Recorder(nn.Module):
 class Runner:
     """Sequences in a batch have equal lengths, so there is never any padding."""
 
-    def __init__(self, source: Source, device: torch.device, attention: str = IMPLEMENTATION) -> None:
+    def __init__(self, source: Source, device: torch.device, attention: str = UNPADDED) -> None:
         self.source = source
         self.device = device
         self._names = source.architecture.names

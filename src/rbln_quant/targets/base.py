@@ -73,6 +73,10 @@ class Target(ABC):
             return "the model has a sliding window, with which the SDK cannot keep an fp8 cache"
         return None
 
+    def serving_obstacle(self, class_name: str) -> str | None:
+        """Why `vllm serve` would not take the result."""
+        return None
+
     def notes(self, contents: Contents) -> list[str]:
         return []
 

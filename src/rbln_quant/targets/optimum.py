@@ -14,6 +14,7 @@ OLD_QUANT_METHOD = "rbln"
 
 # The vendor's class for these families insists on a mask with position ids, and by default on this chunk.
 _MASKED_FAMILIES = {"gemma3_text": 256}
+_NOT_SERVED = ("Gemma3ForCausalLM", "LlamaModel", "MistralModel", "Qwen2Model", "GemmaModel", "Gemma2Model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,8 @@ class Optimum(Target):
         if architecture.has_experts:
             raise RblnQuantError(
                 f"{architecture.class_name} is a mixture-of-experts model. optimum-rbln drops quantized experts and "
-                "leaves them uninitialised. Use --layout vllm, which converts the experts."
+                "leaves them uninitialised. Use --layout vllm, which converts the experts for a REBEL NPU or a GPU; "
+                "with `quantize`, use it with --weights int8."
             )
 
     def notes(self, contents: Contents) -> list[str]:
@@ -43,6 +45,9 @@ class Optimum(Target):
                 "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
             ]
         return []
+
+    def serving_obstacle(self, class_name: str) -> str | None:
+        return f"vllm-rbln 0.12.0 does not list {class_name}" if class_name in _NOT_SERVED else None
 
     def limits(self, npu: Npu) -> AttentionLimits:
         return npu.limits
@@ -99,6 +104,9 @@ class OldOptimum(Optimum):
         if name == architecture.names.in_block(0, next(iter(architecture.blocks[0].projections))):
             scales += keys.scales  # the checkpoint counts as unquantized unless its index names some weight_scale
         return replace(keys, scales=tuple(scales), scale_shape=shape[:1])
+
+    def serving_obstacle(self, class_name: str) -> str | None:
+        return f"vLLM does not know the quant_method in the config of a folder for {self.name}"
 
     def cache_keys(self, attention: str) -> tuple[str, str]:
         return f"{attention}.k_proj.k_scale", f"{attention}.v_proj.v_scale"

@@ -49,7 +49,8 @@ class Vllm(Target):
 
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
         if npu and not npu_named(npu).fp8:
-            raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): drop --layout vllm.")
+            way_out = "experts need a REBEL NPU" if architecture.has_experts else "drop --layout vllm"
+            raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): {way_out}.")
 
     def notes(self, contents: Contents) -> list[str]:
         architecture, config, notes = contents.architecture, contents.architecture.config, []

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import api
 from ..api.command import OPTIONS_OF, open_model
-from ..compiler.rules import resolve
+from ..compiler.rules import check_fits, resolve
 from ..errors import RblnQuantError
 from ..formats.describe import describe
 from ..options.commands import CalibrateOptions, CompileOptions, EvaluateOptions, WriteOptions
@@ -146,11 +146,26 @@ def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
         raise RblnQuantError(f"data {data} does not exist. Paths start from the recipe's folder.")
     if isinstance(options, WriteOptions) and plan is None:
         return make_plan(describe(open_model(step.model, options)), _PRESETS[step.name], options.part(JobOptions))
+    if isinstance(options, WriteOptions) and plan:
+        return _replanned(plan, step, options.part(JobOptions))
     if isinstance(options, EvaluateOptions) and options.reference:
         open_model(options.reference, replace(options.part(HubOptions), revision=options.reference_revision))
     if isinstance(options, CompileOptions) and plan:
         target = plan.output.target
         if target.compile_obstacle:
             raise RblnQuantError(f"the {target.layout} layout cannot be compiled here: drop the layout, or this step.")
-        resolve(options.part(GraphOptions), plan.source.architecture, scheme=plan.scheme, sdk=SDKS[target.sdk])
+        architecture = plan.source.architecture
+        graph, _ = resolve(options.part(GraphOptions), architecture, scheme=plan.scheme, sdk=SDKS[target.sdk])
+        if options.dry_run:
+            check_fits(graph, architecture, plan.scheme)
     return plan
+
+
+def _replanned(earlier: Plan, step: Step, job: JobOptions) -> Plan | None:
+    """A step on an output that does not exist yet, judged by that output's source. None if it cannot be."""
+    try:
+        return make_plan(
+            earlier.source, _PRESETS[step.name], replace(job, weights=job.weights or earlier.scheme.weights)
+        )
+    except RblnQuantError:
+        return None

@@ -1,20 +1,25 @@
 """A stand-in for the closed `rebel` package. It compiles nothing and saves nothing: it runs the vendor's graph."""
 
+import contextlib
 import importlib.machinery
 import math
+import mmap
 import sys
 import types
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """numpy's zeros take no memory until they are touched, and most of a long cache never is."""
-    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+    """Small pages that take no memory until they are touched, and most of a long cache never is."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8).view(dtype).view(shape)
 
 
 class CompileContext:

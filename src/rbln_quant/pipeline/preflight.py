@@ -1,0 +1,41 @@
+"""The checks that need torch or the data. They run once the source is at hand, before any work is done."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..formats.plausibility import check_plausible
+from ..options.groups import HubOptions
+from ..planning import Plan
+from ..planning.notes import cache_harm
+from ..planning.planner import with_fp16_cache
+from ..planning.steps import MeasureCacheScales, Solve
+
+if TYPE_CHECKING:
+    from ..data.windows import Samples
+
+_TOKENS_PER_INPUT = 4  # with fewer, a fit follows the calibration text too closely
+
+
+def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tuple[Plan, "Samples | None"]:
+    """The plan as it will be run, and the samples if it needs any."""
+    notes, samples = check_plausible(plan.source), None
+    if plan.needs_data:
+        from ..calibrate.cache_harm import probe_cache  # these import transformers
+        from ..data.windows import load_samples
+
+        samples = load_samples(plan.source, plan.options, plan.effort, hub=hub)
+        by_default = plan.step(MeasureCacheScales) and plan.options.kv_cache is None
+        if by_default and (harm := cache_harm(probe_cache(plan.source, samples, device))):
+            plan = with_fp16_cache(plan, harm)
+        notes += [*samples.notes, *_scarcity_notes(plan, samples)]
+    return replace(plan, notes=(*notes, *plan.notes)), samples if plan.needs_data else None
+
+
+def _scarcity_notes(plan: Plan, samples: "Samples") -> list[str]:
+    widest = max(linear.shape[1] for _, linear in plan.source.projections())
+    if not plan.step(Solve) or samples.tokens >= _TOKENS_PER_INPUT * widest:
+        return []
+    more = "more text (--data)" if samples.exhausted else "more --samples"
+    return [f"{samples.tokens} tokens are few for fitting {widest} inputs: {more} will keep more accuracy."]
