@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..errors import explained
 from ..formats.checkpoint import Checkpoint, open_checkpoint
+from ..options.adapter import AdapterOptions
 from ..options.declaration import Options, declared
 from ..options.groups import HubOptions, PathLike
 
@@ -36,4 +37,13 @@ def command(kind: Callable[P, Declaration]) -> Callable[[Callable[[Declaration],
 
 
 def open_model(name: PathLike, hub: HubOptions) -> Checkpoint:
-    return open_checkpoint(name, revision=hub.revision, cache_dir=hub.cache_dir, local_files_only=hub.local_files_only)
+    """With the adapter that the options name, if they have one. `options.part(HubOptions)` leaves it out."""
+    given = hub.part(AdapterOptions)
+    return open_checkpoint(
+        name,
+        revision=hub.revision,
+        cache_dir=hub.cache_dir,
+        adapter=given.adapter,
+        adapter_revision=given.adapter_revision,
+        local_files_only=hub.local_files_only,
+    )

@@ -5,29 +5,22 @@ import re
 import shutil
 import struct
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import RblnQuantError, some
 from ..targets import COMPILED_MARKER
+from .adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Finder, has_adapter
+from .adapter_config import MERGE_WITH_PEFT
+from .companions import Overlay, companions_in
 from .header import FLOAT_DTYPES, TensorInfo, read_header
 from .manifest import MANIFEST
-from .repository import LFS_POINTER, PICKLES, Folder, HubRepository, is_inside, lfs_error, open_repository
+from .repository import LFS_POINTER, PICKLES, Folder, HubRepository, is_inside, lfs_error
 from .sentence_modules import SentenceModules, read_sentence_modules
+from .wrappers import unwrapped, without_wrappers
 
 CONFIG, INDEX, SINGLE_FILE, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
-
-# Copied to the output byte for byte. Patterns are matched in lower case.
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*.tiktoken", "spiece.model", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json", "normalizer.json"),
-    *("chat_template.*", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("licen[sc]e*", "notice*", "copying*", "use_policy*"),
-)
-_TEMPLATES = "additional_chat_templates"
-_NEVER_COPIED = (*PICKLES, ".py", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -36,10 +29,31 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, TensorInfo]
     unindexed: tuple[str, ...] = ()  # in a shard, but not named by the index
+    wrapped: tuple[str, ...] = ()  # stored names that had a training wrapper in them; `tensors` is without
+    stale_index: bool = False  # an index is there, but the single file beside it is read
+    adapter: Adapter | None = None  # to be merged; its tensors are not among `tensors`
 
     @property
     def local(self) -> bool:
-        return not isinstance(self.folder, HubRepository)
+        base = self.folder.base if isinstance(self.folder, Overlay) else self.folder
+        return not isinstance(base, HubRepository)
+
+    @property
+    def local_folders(self) -> list[Path]:
+        """The folders that are read, which an output must not replace."""
+        folders = [self.folder.path] if self.local else []
+        return [*folders, self.adapter.folder.path] if self.adapter else folders
+
+    def local_files(self, settings_files: tuple[str, ...] = ()) -> list[Path]:
+        """Every file whose content an output depends on, the adapter's included. Only for a local checkpoint."""
+        paths = [Path(self.folder.where(file)) for file in (CONFIG, *self._used_files(settings_files))]
+        if self.adapter:
+            paths += [self.adapter.folder.path / file for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        return paths
+
+    def _used_files(self, settings_files: tuple[str, ...]) -> list[str]:
+        optional = [file for file in (INDEX, CARD, MANIFEST, *settings_files) if self.folder.exists(file)]
+        return [*optional, *self.companions, *self.shards]
 
     @property
     def shards(self) -> list[str]:
@@ -56,13 +70,7 @@ class Checkpoint:
     @property
     def companions(self) -> list[str]:
         """Tokenizer, chat template, generation config, sentence-transformers and licence files."""
-        files = [
-            file
-            for file in self.folder.files
-            if any(fnmatch(file.lower(), pattern) for pattern in _COMPANIONS) and not file.endswith(_NEVER_COPIED)
-        ]
-        templates = [file for file in self.folder.below(_TEMPLATES) if file.endswith(".jinja")]
-        return [*files, *templates, *self.sentence_modules.files]
+        return [*companions_in(self.folder), *self.sentence_modules.files]
 
     def check_companions(self) -> None:
         """They are copied last, so one that is a dead link or an LFS pointer has to be found first."""
@@ -77,15 +85,15 @@ class Checkpoint:
     def copy_companions(self, folder: Path) -> None:
         for file in self.companions:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            path = Path(self.folder.where(file))
             if file.endswith(".json"):  # transformers cannot read JSON that has a BOM
-                (folder / file).write_bytes((self.folder.path / file).read_bytes().removeprefix(codecs.BOM_UTF8))
+                (folder / file).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             else:
-                shutil.copyfile(self.folder.path / file, folder / file)
+                shutil.copyfile(path, folder / file)
 
     def download(self, settings_files: tuple[str, ...] = ()) -> "Checkpoint":
         """The same checkpoint on the local disk, with only the files that are used."""
-        optional = [file for file in (INDEX, CARD, MANIFEST, *settings_files) if self.folder.exists(file)]
-        return replace(self, folder=self.folder.download([*optional, *self.companions, *self.shards]))
+        return replace(self, folder=self.folder.download(self._used_files(settings_files)))
 
     def numbers(self, tensor: TensorInfo) -> list[float]:
         """The values of a small float tensor."""
@@ -104,9 +112,56 @@ def open_checkpoint(
     revision: str | None = None,
     cache_dir: str | Path | None = None,
     local_files_only: bool = False,
+    adapter: str | Path | None = None,
+    adapter_revision: str | None = None,
 ) -> Checkpoint:
-    """Read the config and the headers. The index, if there is one, says which tensors count."""
-    folder = open_repository(source, revision=revision, cache_dir=cache_dir, local_files_only=local_files_only)
+    """Read the config and the headers, with the adapter that is given, is beside the weights, or is the source."""
+    finder = Finder(cache_dir, local_files_only)
+    folder, path = finder.folder(source, revision), Path(source).expanduser()
+    file = path.name if path.is_file() and path.name != ADAPTER_WEIGHTS else None
+    given = None if adapter is None else finder.named_adapter(adapter, adapter_revision)
+    if not has_adapter(folder):
+        return _with_adapter(_open_base(folder, file), given)
+
+    if given and not given.is_in(folder):
+        raise _two_adapters(folder, given)
+    own = given or finder.adapter(folder, revision)
+    if file or _has_base_weights(folder):
+        return _with_adapter(_open_base(folder, file), own)
+    base = finder.base_of(own)
+    if has_adapter(base):
+        raise _two_adapters(base, own)
+    return _with_adapter(_open_base(base, None), own)
+
+
+def _has_base_weights(folder: Folder) -> bool:
+    """Trainers also leave a config.json, and pickles such as training_args.bin, beside an adapter."""
+    files = [file for file in folder.files if file != ADAPTER_WEIGHTS and not file.startswith(".")]
+    has_weights = any(file.endswith((".safetensors", INDEX)) or file.startswith("pytorch_model") for file in files)
+    return has_weights and folder.exists(CONFIG)
+
+
+def _two_adapters(folder: Folder, adapter: Adapter) -> RblnQuantError:
+    return RblnQuantError(
+        f"{folder.name} holds an adapter of its own, and {adapter.folder.name} would be a second. For the second "
+        "alone, give a folder with only the base model as the source, with --adapter. For both, start with the first: "
+        + MERGE_WITH_PEFT
+    )
+
+
+def _with_adapter(base: Checkpoint, adapter: Adapter | None) -> Checkpoint:
+    if adapter is None:
+        return base
+    if base.folder.exists(MANIFEST):
+        raise RblnQuantError(
+            f"rbln-quant wrote {base.folder.name}, whose weights may be rotated or rescaled, so the adapter "
+            f"{adapter.folder.name} may not fit. Give the model that it was trained on as the source, with --adapter."
+        )
+    folder = base.folder if adapter.is_in(base.folder) else Overlay(base.folder, adapter.folder)
+    return replace(base, folder=folder, adapter=adapter)
+
+
+def _open_base(folder: Folder, file: str | None) -> Checkpoint:
     if folder.exists(COMPILED_MARKER):
         raise RblnQuantError(
             f"{folder.name} is already compiled (it has {COMPILED_MARKER}) and is ready to load with optimum-rbln or "
@@ -116,14 +171,30 @@ def open_checkpoint(
         raise RblnQuantError(f"{folder.where(CONFIG)} is missing. Put the model's config beside its weights.")
     config = folder.json(CONFIG)
 
-    path = Path(source).expanduser()
-    if path.is_file() and path.suffix in PICKLES:
-        raise _pickle_error(path.name)
-    if path.is_file():
-        return Checkpoint(folder, config, read_header(folder, path.name))
-    if folder.exists(INDEX):
-        return _indexed(folder, config)
-    return Checkpoint(folder, config, read_header(folder, _only_file(folder)))
+    if file and file.endswith(PICKLES):
+        raise _pickle_error(file)
+    if file or not folder.exists(INDEX):
+        stored = Checkpoint(folder, config, read_header(folder, file or _only_file(folder)))
+    else:
+        stored = _single_beside_index(folder, config) or _indexed(folder, config)
+    wrapped = tuple(name for name in stored.tensors if unwrapped(name) != name)
+    return replace(stored, tensors=without_wrappers(stored.tensors), wrapped=wrapped)
+
+
+def _single_beside_index(folder: Folder, config: dict[str, Any]) -> Checkpoint | None:
+    """transformers prefers the single file: saving over a sharded model leaves the old index behind."""
+    if not folder.exists(SINGLE_FILE) or folder.exists(MANIFEST):
+        return None
+    try:
+        places = folder.json(INDEX).get("weight_map")
+    except RblnQuantError:
+        places = None
+    tensors = read_header(folder, SINGLE_FILE)
+    if isinstance(places, dict) and SINGLE_FILE in places.values():
+        elsewhere = [name for name, file in places.items() if file != SINGLE_FILE and name not in tensors]
+        if elsewhere:  # it is one shard of several
+            return None
+    return Checkpoint(folder, config, tensors, stale_index=places != dict.fromkeys(tensors, SINGLE_FILE))
 
 
 def _pickle_error(file: str) -> RblnQuantError:
@@ -135,6 +206,7 @@ def _pickle_error(file: str) -> RblnQuantError:
 
 def _only_file(folder: Folder) -> str:
     files = [file for file in folder.files if file.endswith(".safetensors") and not file.startswith(".")]
+    files = [file for file in files if file != ADAPTER_WEIGHTS]
     if SINGLE_FILE in files:
         return SINGLE_FILE
     if len(files) == 1 and not re.search(r"-of-0*([2-9]|[1-9]\d)", files[0]):

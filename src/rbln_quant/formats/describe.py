@@ -9,9 +9,11 @@ from ..errors import RblnQuantError, some
 from ..families import Adjustment, Architecture, Role, Shape
 from .checkpoint import Checkpoint
 from .header import FLOAT_DTYPES, TensorInfo
-from .producers import KV_SPELLINGS, Producer, detect
+from .lora import Lora, Updates, is_lora_tensor, resized_config
+from .producers import CONFIG_KEYS, KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, detect
 from .stored import INPUT_SCALES, Inputs, Module, Storage, contradiction, expect
 from .tokenizer_files import splits_otherwise
+from .wrappers import two_names
 
 Pool = dict[str, TensorInfo]  # the tensors that have no role yet, by our names for them
 
@@ -27,6 +29,7 @@ class Linear:
     input_scale: TensorInfo | None = None
     input_zero: TensorInfo | None = None
     pre_scale: TensorInfo | None = None  # multiplies the input, channel by channel
+    lora: Lora | None = None  # merged in before the adjustment
 
     @property
     def shape(self) -> Shape:
@@ -58,6 +61,7 @@ class Source:
     passed_through: dict[str, TensorInfo] = field(default_factory=dict)
     stray_biases: list[TensorInfo] = field(default_factory=list)  # not in the architecture: they must be zero
     unused: list[str] = field(default_factory=list)
+    updates: Updates | None = None  # the adapter's tensors, while they are given their places
 
     def projections(self) -> Iterator[tuple[str, Linear]]:
         """The linears that get quantized, by their full names."""
@@ -93,29 +97,52 @@ def _malformed_config(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
+def has_leftover_settings(checkpoint: Checkpoint) -> bool:
+    """Whether a config describes quantization of which the tensors show no trace, as after merging a QLoRA."""
+    declared = [checkpoint.config[key] for key in CONFIG_KEYS if checkpoint.config.get(key)]
+    if not declared and not any(checkpoint.folder.exists(file) for file in SETTINGS_FILES):
+        return False
+    # Such floats are in another basis, and need the runtime to transform their inputs.
+    if any(isinstance(settings, dict) and settings.get("transform_config") for settings in declared):
+        return False
+    return all(
+        tensor.dtype in FLOAT_DTYPES and not re.search("scale|quant|zero|max", name)
+        for name, tensor in checkpoint.tensors.items()
+    )
+
+
 def identify(checkpoint: Checkpoint) -> Producer:
     with _malformed_config(checkpoint):
-        return detect(checkpoint)
+        return Unquantized({}) if has_leftover_settings(checkpoint) else detect(checkpoint)
 
 
 def describe(checkpoint: Checkpoint) -> Source:
     with _malformed_config(checkpoint):
-        producer, architecture = detect(checkpoint), _architecture(checkpoint)
+        producer, architecture = identify(checkpoint), _architecture(checkpoint)
         pool = _under_our_names(checkpoint, architecture)
+        updates = Updates(checkpoint.adapter, architecture) if checkpoint.adapter else None
+        if updates:
+            updates.replace_in(pool)
         norm = Module(architecture.names.final_norm, (), pool).need("weight")
         source = Source(checkpoint, producer, architecture, final_norm=expect(norm, (architecture.hidden,)))
+        source.updates = updates
         _take_tables(source, pool)
         source.blocks += [_block(source, index, pool) for index in range(len(architecture.blocks))]
         producer.kv_dtype()
     _take_the_rest(source, pool)
+    if updates:
+        updates.check_all_taken()
     return source
 
 
 def _architecture(checkpoint: Checkpoint) -> Architecture:
-    architecture = Architecture(checkpoint.config)
+    config = checkpoint.config
+    if checkpoint.adapter:
+        config = resized_config(config, checkpoint.adapter, Architecture(config))
+    architecture = Architecture(config)
     split = architecture.spec.forced_split
     if architecture.relabelling and split and splits_otherwise(checkpoint, split):
-        return Architecture(checkpoint.config, second_choice=True)
+        return Architecture(config, second_choice=True)
 
     # sentence-transformers saves the base class's weights, and may leave the causal class's name in the config.
     head = architecture.names.head
@@ -125,7 +152,7 @@ def _architecture(checkpoint: Checkpoint) -> Architecture:
     has_prefix = any(name.startswith(f"{architecture.names.decoder}.") for name in checkpoint.tensors)
     if has_head or (architecture.tied and has_prefix):
         return architecture
-    return Architecture(checkpoint.config, saved_headless=True)
+    return Architecture(config, saved_headless=True)
 
 
 def _under_our_names(checkpoint: Checkpoint, architecture: Architecture) -> Pool:
@@ -133,9 +160,12 @@ def _under_our_names(checkpoint: Checkpoint, architecture: Architecture) -> Pool
     for tensor in checkpoint.tensors.values():
         name = architecture.our_name(tensor.name)
         if name in pool:
+            raise two_names(pool[name].name, tensor.name)
+        if is_lora_tensor(name):
             raise RblnQuantError(
-                f"{pool[name].name} and {tensor.name} are two names for the same tensor, so it is unclear which one "
-                "counts. Remove one, or save the model again."
+                f"{tensor} belongs to a LoRA adapter that was saved among the model's weights, without its scaling. "
+                "Save the adapter with peft's save_pretrained and pass it as --adapter with the original base, or "
+                "call merge_and_unload before saving."
             )
         pool[name] = tensor
     return pool
@@ -145,14 +175,32 @@ def _take_tables(source: Source, pool: Pool) -> None:
     architecture, names = source.architecture, source.architecture.names
     shape = (architecture.vocabulary, architecture.hidden)
     embedding = _linear(source, Module(names.embedding, shape, pool, kind="Embedding"), Role.EMBEDDING)
-    source.tables[names.embedding] = embedding
+    source.tables[names.embedding] = _adapted(source, names.embedding, embedding)
     if names.head is None:
         return
     source.tied_head = architecture.tied and not any(name.startswith(f"{names.head}.") for name in pool)
     if source.tied_head:
-        source.tables[names.head] = replace(embedding, adjustment=architecture.adjustment(Role.HEAD))
+        head = replace(embedding, adjustment=architecture.adjustment(Role.HEAD))
     else:
-        source.tables[names.head] = _linear(source, Module(names.head, shape, pool), Role.HEAD)
+        head = _linear(source, Module(names.head, shape, pool), Role.HEAD)
+    source.tables[names.head] = _adapted(source, names.head, head)
+
+
+def _adapted(source: Source, name: str, linear: Linear, *, has_bias: bool = False) -> Linear:
+    is_embedding = name == source.architecture.names.embedding
+    lora = source.updates.take(name, linear.shape, embedding=is_embedding) if source.updates else None
+    if lora is None:
+        return linear
+    if lora.bias and not has_bias:
+        raise RblnQuantError(
+            f"{lora.bias} comes from lora_bias, but {name} has no bias to merge it into. Train without lora_bias."
+        )
+    if linear.pre_scale:
+        raise RblnQuantError(
+            f"{name} has a pre_quant_scale, and it is unclear whether {lora.a} takes the input before or after it. "
+            "Give the float model as the source, with --adapter."
+        )
+    return replace(linear, lora=lora)
 
 
 def _take_the_rest(source: Source, pool: Pool) -> None:
@@ -188,15 +236,20 @@ def _block(source: Source, index: int, pool: Pool) -> StoredBlock:
     for name, parts in architecture.fused.items():
         heights = [spec.linears[part].shape[0] for part in parts]
         module = Module(names.in_block(index, name), (sum(heights), architecture.hidden), pool)
-        whole, start = _linear(source, module, spec.linears[parts[0]].role), 0
+        whole = _adapted(source, names.in_block(index, name), _linear(source, module, spec.linears[parts[0]].role))
+        start = 0
         for part, height in zip(parts, heights, strict=True):
             adjustment = architecture.adjustment(spec.linears[part].role)
             split[part] = replace(whole, rows=range(start, start + height), adjustment=adjustment)
             start += height
-    linears = {
-        name: split.get(name) or _linear(source, Module(names.in_block(index, name), linear.shape, pool), linear.role)
-        for name, linear in spec.linears.items()
-    }
+    linears = {}
+    for name, wanted in spec.linears.items():
+        if name in split:
+            linears[name] = split[name]
+            continue
+        full_name = names.in_block(index, name)
+        linear = _linear(source, Module(full_name, wanted.shape, pool), wanted.role)
+        linears[name] = _adapted(source, full_name, linear, has_bias=wanted.bias)
     return StoredBlock(linears, vectors, kv)
 
 

@@ -73,7 +73,7 @@ class Output:
 
     def _float_weight(self, name: str, linear: Linear) -> Tensors:
         dtype = self.target.float_dtype or linear.storage.codes.tensor.dtype
-        if linear.quantized or linear.pre_scale or linear.adjustment.gain != 1 or dtype == "F64":
+        if linear.quantized or linear.pre_scale or linear.lora or linear.adjustment.gain != 1 or dtype == "F64":
             dtype = "F32"
         return {f"{name}.weight": (dtype, linear.shape)}
 

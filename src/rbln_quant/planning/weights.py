@@ -26,7 +26,7 @@ def _scales_fit(linear: Linear, grid: Grid) -> bool:
 
 def treatment(linear: Linear, grid: Grid) -> Treatment:
     storage = linear.storage
-    if not linear.quantized or not _scales_fit(linear, grid):
+    if not linear.quantized or linear.lora or not _scales_fit(linear, grid):
         return ROUNDED
     if grid.dtype == "fp8":
         if storage.dtype == "fp8":

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..formats import scales
-from ..formats.decode import adjusted_bias
 from ..formats.describe import Source
+from ..formats.merging import merged_bias
 from ..formats.output import Output
 from ..formats.reader import read_floats
 from ..planning import Plan
@@ -30,7 +30,7 @@ def read_float_block(source: Source, index: int) -> Block:
     for name, linear in stored.linears.items():
         projections[name] = Projection(stored_weight(source, linear))
         if f"{name}.bias" in vectors:
-            vectors[f"{name}.bias"] = adjusted_bias(vectors[f"{name}.bias"], linear.adjustment)
+            vectors[f"{name}.bias"] = merged_bias(source.checkpoint.folder.path, linear, vectors[f"{name}.bias"])
     return Block(index=index, architecture=source.architecture, projections=projections, vectors=vectors)
 
 

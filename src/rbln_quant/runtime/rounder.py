@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..formats.decode import Decoder, tiles
+from ..formats.decode import tiles
+from ..formats.merging import decoder_for
 from ..formats.reader import finite, not_finite
 from ..quant.rounding import move_to_fp8, round_rows, round_rows_clipped, scale_for
 from ..quant.weight import QuantizedWeight, dense, widen
@@ -22,7 +23,7 @@ class Rounder:
         self._weight = weight
         self._grid = grid
         self._treatment = treatment
-        self._decoder = Decoder(weight.folder, weight.linear)
+        self._decoder = decoder_for(weight.folder, weight.linear)
         self._peak = self._shared_peak() if grid.per_tensor and treatment != CARRIED else None
 
     def _unrounded(self, rows: range) -> Tensor | QuantizedWeight:

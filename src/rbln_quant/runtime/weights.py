@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..formats.decode import Decoder
 from ..formats.describe import Linear, Source
+from ..formats.merging import decoder_for
 from ..formats.reader import read_floats
 from ..quant.weight import QuantizedWeight, dense
 
@@ -35,7 +35,7 @@ class RowReader:
 
     def __init__(self, weight: StoredWeight) -> None:
         self._weight = weight
-        self.decoder = Decoder(weight.folder, weight.linear)
+        self.decoder = decoder_for(weight.folder, weight.linear)
         self.shape = weight.linear.shape
 
     def floats(self, rows: range | None = None) -> Tensor:

@@ -1,0 +1,167 @@
+"""Give each of an adapter's tensors its place in the model, from headers alone."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import RblnQuantError, some
+from ..families import Architecture, Shape
+from .adapter import Adapter
+from .adapter_config import MERGE_WITH_PEFT
+from .header import FLOAT_DTYPES, TensorInfo
+from .wrappers import two_names, unwrapped
+
+_FACTOR = re.compile(
+    r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(\.weight)?"
+)
+_COPY, _ORIGINAL = ".modules_to_save.", ".original_module."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    """weight + scaling * b @ a (Hu et al., 2021), for all the rows of a stored matrix."""
+
+    a: TensorInfo  # [rank, in]
+    b: TensorInfo  # [out, rank]
+    scaling: float
+    transposed: bool = False  # an embedding's update is the transpose of b @ a
+    bias: TensorInfo | None = None  # [out]; scaling times it is added to the layer's bias
+    magnitude: TensorInfo | None = None  # [out]; the length of each merged row (DoRA; Liu et al., 2024)
+
+
+def is_lora_tensor(name: str) -> bool:
+    return ".lora_" in name
+
+
+def resized_config(config: dict[str, Any], adapter: Adapter, architecture: Architecture) -> dict[str, Any]:
+    """With the vocabulary of the embedding that the adapter holds, as peft saves it once tokens were added."""
+    for tensor in adapter.tensors.values():
+        name = architecture.our_name(_without_copy(unwrapped(tensor.name)))
+        if name != f"{architecture.names.embedding}.weight" or tensor.shape[1:] != (architecture.hidden,):
+            continue
+        if tensor.shape[0] != architecture.vocabulary:
+            size, key = {"vocab_size": tensor.shape[0]}, architecture.spec.config_key
+            return config | ({key: config[key] | size} if key else size)
+    return config
+
+
+def _without_copy(name: str) -> str:
+    return name.replace(_COPY, ".").replace(_ORIGINAL, ".")
+
+
+class Updates:
+    """An adapter's tensors by our names. Each is taken out once it has its place, so leftovers show."""
+
+    def __init__(self, adapter: Adapter, architecture: Architecture) -> None:
+        self._config = adapter.config
+        self._architecture = architecture
+        self._factors: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        self._peft_names: dict[str, str] = {}
+        self._overwrites: dict[str, TensorInfo] = {}  # peft loads them into the base's own parameters
+        self._copies: dict[str, TensorInfo] = {}  # and these into modules of their own
+        with self._config.malformed():
+            for tensor in adapter.tensors.values():
+                self._sort(tensor)
+
+    def _sort(self, tensor: TensorInfo) -> None:
+        name = unwrapped(tensor.name)
+        if factor := _FACTOR.fullmatch(name):
+            module = self._architecture.our_name(f"{factor['module']}.weight").removesuffix(".weight")
+            self._peft_names[module] = factor["module"]
+            first = self._factors[module].setdefault(factor["part"], tensor)
+            if first != tensor:
+                raise two_names(first.name, tensor.name)
+            return
+        plain = _without_copy(name)
+        ours = self._architecture.our_name(plain)
+        if _COPY in name:  # peft saves some copies twice, and loads the one under the plain name
+            self._copies.setdefault(ours, tensor)
+        elif _ORIGINAL not in name and self._config.copies(plain.rpartition(".")[0]):
+            self._copies[ours] = tensor
+        else:
+            self._overwrites[ours] = tensor
+
+    def replace_in(self, pool: dict[str, TensorInfo]) -> None:
+        """Put in the tensors that the adapter holds whole: modules_to_save, saved embedding layers and biases."""
+        names = self._architecture.names
+        embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
+        tied = self._architecture.tied and names.head and embedding in pool and head not in pool
+        before = {pool[name].shape[:1] for name in (embedding, head) if name in pool}
+        for name, tensor in self._overwrites.items():
+            self._replace(pool, embedding if tied and name == head else name, tensor)
+        if tied and self._copies.keys() & {embedding, head}:
+            pool[head] = pool[embedding]
+            if self._config.settings.get("ensure_weight_tying") and embedding in self._copies:
+                self._copies[head] = self._copies[embedding]
+        for name, tensor in self._copies.items():
+            self._replace(pool, name, tensor)
+        after = {pool[name].shape[:1] for name in (embedding, head) if name in pool}
+        if after != before and after != {(self._architecture.vocabulary,)}:
+            raise RblnQuantError(
+                f"The adapter of {self._config.where} is for a resized vocabulary, but does not hold both the "
+                "embedding and the head at that size. Save it again with save_embedding_layers=True."
+            )
+
+    def _replace(self, pool: dict[str, TensorInfo], name: str, tensor: TensorInfo) -> None:
+        old, names = pool.get(name), self._architecture.names
+        if old is None or old.dtype not in FLOAT_DTYPES:
+            raise self._no_place([tensor])
+        is_table = name in (f"{names.embedding}.weight", f"{names.head}.weight")
+        pool[name] = self._expect(tensor, (*tensor.shape[:1], *old.shape[1:]) if is_table else old.shape)
+
+    def take(self, module: str, shape: Shape, *, embedding: bool) -> Lora | None:
+        parts = self._factors.get(module)
+        if not parts:
+            return None
+        name, settings = self._peft_names[module], self._config.settings
+        with self._config.malformed():
+            rank, scaling, targeted = self._config.rank(name), self._config.scaling(name), self._config.targets(name)
+        tied_to_target = settings.get("ensure_weight_tying") and module == self._architecture.names.head
+        if not (targeted or tied_to_target):
+            raise RblnQuantError(
+                f"{next(iter(parts.values()))} is for a module that {self._config.where} does not target, so peft "
+                "would drop it. Restore the config that belongs to these weights."
+            )
+
+        def need(part: str, expected: Shape) -> TensorInfo:
+            if part not in parts:
+                raise RblnQuantError(
+                    f"{name}.lora_{part} is missing, though {self._config.where} calls for it. Save the adapter again."
+                )
+            return self._expect(parts.pop(part), expected)
+
+        rows, columns = shape
+        if embedding and settings.get("use_dora"):
+            raise RblnQuantError(
+                f"{self._config.where} has use_dora on the embedding {name}, which is not supported. {MERGE_WITH_PEFT}"
+            )
+        if embedding:
+            a, b = need("embedding_A", (rank, rows)), need("embedding_B", (columns, rank))
+            return Lora(a=a, b=b, scaling=scaling, transposed=True)
+        return Lora(
+            a=need("A.weight", (rank, columns)),
+            b=need("B.weight", (rows, rank)),
+            scaling=scaling,
+            bias=need("B.bias", (rows,)) if settings.get("lora_bias") else None,
+            magnitude=need("magnitude_vector", (rows,)) if settings.get("use_dora") else None,
+        )
+
+    def check_all_taken(self) -> None:
+        if left := [tensor for parts in self._factors.values() for tensor in parts.values()]:
+            raise self._no_place(left)
+
+    def _expect(self, tensor: TensorInfo, shape: Shape) -> TensorInfo:
+        if tensor.shape != shape or tensor.dtype not in FLOAT_DTYPES:
+            raise RblnQuantError(
+                f"{tensor} does not fit: the base model and {self._config.where} call for floats of the shape "
+                f"{list(shape)}. Give the base that the adapter was trained on, and the config that it was saved with."
+            )
+        return tensor
+
+    def _no_place(self, tensors: list[TensorInfo]) -> RblnQuantError:
+        return RblnQuantError(
+            f"{some(tensor.name for tensor in tensors)} in {tensors[0].file} cannot be merged into this "
+            f"{self._architecture.source_type} model, and dropping it would change the result. Check that the adapter "
+            f"was trained on this base. If it was: {MERGE_WITH_PEFT}"
+        )
