@@ -38,12 +38,6 @@ class Checkpoint:
         base = self.folder.base if isinstance(self.folder, Overlay) else self.folder
         return not isinstance(base, HubRepository)
 
-    @property
-    def local_folders(self) -> list[Path]:
-        """The folders that are read, which an output must not replace."""
-        folders = [self.folder.path] if self.local else []
-        return [*folders, self.adapter.folder.path] if self.adapter else folders
-
     def local_files(self, settings_files: tuple[str, ...] = ()) -> list[Path]:
         """Every file whose content an output depends on, the adapter's included. Only for a local checkpoint."""
         paths = [Path(self.folder.where(file)) for file in (CONFIG, *self._used_files(settings_files))]
