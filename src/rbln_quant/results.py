@@ -45,6 +45,7 @@ class Origin(TypedDict):
     size: int
     base_model: str | None
     licence: dict[str, str]
+    adapter: NotRequired[dict[str, str | None]]  # the name and revision of one that was merged
 
 
 class DataRecord(TypedDict):

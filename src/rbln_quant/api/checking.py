@@ -11,7 +11,7 @@ from ..formats.manifest import EVALUATION, local_manifest, read_manifest, target
 from ..formats.producers import SETTINGS_FILES
 from ..formats.repository import open_repository
 from ..options.commands import EvaluateOptions, GenerateOptions, InspectOptions, LoadOptions, ReportOptions
-from ..options.groups import JobOptions
+from ..options.groups import HubOptions, JobOptions
 from ..planning.overview import overview
 from ..reporting.card import write_card
 from ..reporting.page import is_report, render, verdict
@@ -51,7 +51,13 @@ def _open_reference(options: EvaluateOptions, manifest: Manifest | None) -> Chec
     revision = options.reference_revision
     if manifest and not revision and str(options.reference) == manifest["source"].get("name"):
         revision = manifest["source"].get("revision")
-    reference = open_model(options.reference, replace(options, revision=revision))
+    merged = manifest["source"].get("adapter") if manifest else None
+    if merged and not revision and str(options.reference) == merged["name"]:
+        revision = merged["revision"]
+    adapter_revision = options.adapter_revision
+    if merged and not adapter_revision and str(options.adapter) == merged["name"]:
+        adapter_revision = merged["revision"]
+    reference = open_model(options.reference, replace(options, revision=revision, adapter_revision=adapter_revision))
     describe(reference)  # whatever the headers show is refused before a download
     return reference
 
@@ -68,7 +74,7 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
 
     `passed` is false if KL exceeds `max_kl`, or the cosine is below `min_cosine`.
     """
-    checkpoint = open_model(options.checkpoint, options)
+    checkpoint = open_model(options.checkpoint, options.part(HubOptions))  # --adapter is for the reference
     manifest = read_manifest(checkpoint.folder)
     if options.save and (manifest is None or checkpoint.folder.revision):
         raise RblnQuantError(

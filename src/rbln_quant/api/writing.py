@@ -40,6 +40,8 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
     checkpoint = open_model(options.source, options)
     plan = make_plan(describe(checkpoint), preset, job)
     check_output(folder, checkpoint.folder.path if checkpoint.local else None, options.overwrite)
+    if checkpoint.adapter:
+        check_output(folder, checkpoint.adapter.folder.path, options.overwrite)
     check_push(options.push_to_hub, public=options.public, overwrite=options.overwrite)
     if not checkpoint.local:  # planned again, now that the scales' values can be read
         plan = make_plan(describe(checkpoint.download(SETTINGS_FILES)), preset, job)

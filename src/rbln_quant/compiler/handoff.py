@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import RblnQuantError, SdkError
 from ..families import UnsupportedModelError
 from ..families.refusals import class_in
+from ..formats.as_saved import check_loads_as_saved
 from ..formats.checkpoint import CARD, Checkpoint
 from ..formats.describe import Source, describe, identify
 from ..formats.manifest import EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
@@ -26,6 +27,7 @@ _NOT_REPEATED = ("checkpoint", "output", "npu", "dry_run", "overwrite")  # among
 
 
 def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
+    check_loads_as_saved(checkpoint)
     name, producer = checkpoint.folder.name, identify(checkpoint)
     if manifest is None:
         if producer.format != "float":

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from ..errors import UsageError
 from ..scheme import WEIGHTS, QuantizationConfig
 from ..targets import SDKS
+from .adapter import AdapterOptions
 from .declaration import Option, Options
 from .groups import (
     MODEL,
@@ -31,12 +32,12 @@ def _output(text: str) -> Option:
 
 
 @dataclass(frozen=True)
-class InspectOptions(HubOptions, LayoutOption, SchemeOptions):
+class InspectOptions(HubOptions, AdapterOptions, LayoutOption, SchemeOptions):
     source: Annotated[PathLike, MODEL]
 
 
 @dataclass(frozen=True)
-class WriteOptions(HubOptions, PublishOptions):
+class WriteOptions(HubOptions, AdapterOptions, PublishOptions):
     source: Annotated[PathLike, MODEL]
     output: Annotated[PathLike, _output("The folder to write.")]
 
@@ -58,7 +59,7 @@ class CalibrateOptions(WriteOptions, MachineOptions, CalibrationOptions, SchemeO
 
 
 @dataclass(frozen=True)
-class LoadOptions(HubOptions):
+class LoadOptions(HubOptions, AdapterOptions):
     source: Annotated[PathLike, MODEL]
     _: KW_ONLY
     layers: Annotated[int | None, Option("Load only this many, from the first.", least=1)] = None
@@ -88,8 +89,13 @@ class ScoringOptions(WindowOption):
 
 
 @dataclass(frozen=True)
-class EvaluateOptions(HubOptions, MachineOptions, ScoringOptions):
+class EvaluateOptions(HubOptions, AdapterOptions, MachineOptions, ScoringOptions):
     checkpoint: Annotated[PathLike, MODEL]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapter is not None and self.reference is None:
+            raise UsageError("--adapter needs --reference, the base model to merge it into.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..errors import some
 from ..formats import scales
+from ..formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..formats.checkpoint import CARD, CONFIG, INDEX
 from ..formats.manifest import EVALUATION, MANIFEST
 from ..formats.producers import SETTINGS_FILES
@@ -13,6 +14,7 @@ from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG
 from ..results import AttentionHarm
 from ..scheme import CARRIED, FITTED, RESCALED, ROUNDED
 from . import steps
+from .fine_tune_notes import fine_tune_notes
 from .methods import rotation_obstacle
 from .plan import Plan
 
@@ -41,6 +43,7 @@ def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator
 
 def plan_notes(plan: Plan) -> Iterator[str]:
     yield from _source_notes(plan)
+    yield from fine_tune_notes(plan)
     yield from plan.output.target.notes(plan.output.contents)
     yield from _method_notes(plan)
     yield from _scale_notes(plan)
@@ -166,6 +169,7 @@ def _dropped_notes(plan: Plan) -> Iterator[str]:
     if "auto_map" in checkpoint.config:
         yield "auto_map is removed from config.json: transformers' own model code is used, never the checkpoint's."
     used = {CONFIG, INDEX, CARD, MANIFEST, EVALUATION, *SETTINGS_FILES, *checkpoint.companions, *checkpoint.shards}
+    used |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if left := [file for file in checkpoint.folder.files if file not in used and not file.startswith(".")]:
         yield f"Files not copied: {some(left, 6)}."
 

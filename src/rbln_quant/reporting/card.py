@@ -31,7 +31,7 @@ def origin_of(source: Source) -> Origin:
     # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
     inherited = front.get("base_model") if front.get("base_model_relation") == "quantized" else None
     base = inherited if isinstance(inherited, str) else None
-    return Origin(
+    origin = Origin(
         name=folder.name,
         revision=folder.revision,
         format=source.producer.format,
@@ -43,6 +43,10 @@ def origin_of(source: Source) -> Origin:
             if isinstance(front.get(key), str) and front[key] not in ("", "null")
         },
     )
+    if adapter := source.checkpoint.adapter:
+        origin["adapter"] = adapter.record
+        origin["base_model"] = adapter.folder.name if adapter.folder.revision else None  # not the base's quantization
+    return origin
 
 
 def _text(value: object) -> str:

@@ -72,9 +72,10 @@ def written(result: Written) -> Iterator[str]:
         yield ""
         yield "The optimum-rbln call that compiles it:"
         yield from (f"  {line}" for line in result["export_call"].split("\n"))
-    check = command(
-        "evaluate", argument(output), "--reference", argument(source["name"]), "--data", "TEXT.txt", "--save"
-    )
+    reference = ["--reference", argument(source["name"])]
+    if adapter := source.get("adapter"):
+        reference += ["--adapter", argument(str(adapter["name"]))]
+    check = command("evaluate", argument(output), *reference, "--data", "TEXT.txt", "--save")
     checks = [] if result["experts"] else [check]
     yield from _next(*checks, next_command(output, result))
 

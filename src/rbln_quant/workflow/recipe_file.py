@@ -12,9 +12,10 @@ from ..api.command import OPTIONS_OF, open_model
 from ..compiler.rules import check_fits, resolve
 from ..errors import RblnQuantError
 from ..formats.describe import describe
+from ..options.adapter import AdapterOptions
 from ..options.commands import CalibrateOptions, CompileOptions, EvaluateOptions, WriteOptions
 from ..options.declaration import Declared, Option, Options, declared
-from ..options.groups import GraphOptions, HubOptions, JobOptions
+from ..options.groups import GraphOptions, JobOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
 from ..results import Settings
 from ..targets import SDKS
@@ -116,6 +117,9 @@ def read_recipe(path: Path) -> list[Step]:
             arguments["save"] = model != top["source"]
             if "reference" not in top[name]:
                 arguments |= {"reference": top["source"], "reference_revision": top.get("revision")}
+                for earlier in steps:  # the source is the reference only with its adapter
+                    names = earlier.arguments.keys() & declared(AdapterOptions).keys()
+                    arguments |= {key: earlier.arguments[key] for key in sorted(names)}
         arguments |= _checked(top[name], keys, where=where, base=path.parent)
         if missing := [key for key, field in keys.items() if field.required and key not in arguments]:
             raise RblnQuantError(f"{where} needs {missing[0]}.")
@@ -149,7 +153,7 @@ def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
     if isinstance(options, WriteOptions) and plan:
         return _replanned(plan, step, options.part(JobOptions))
     if isinstance(options, EvaluateOptions) and options.reference:
-        open_model(options.reference, replace(options.part(HubOptions), revision=options.reference_revision))
+        open_model(options.reference, replace(options, revision=options.reference_revision))
     if isinstance(options, CompileOptions) and plan:
         target = plan.output.target
         if target.compile_obstacle:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..api.command import command
 from ..errors import RblnQuantError
+from ..formats.adapter import Finder
 from ..formats.checkpoint import CARD
 from ..formats.manifest import EVALUATION, write_json
-from ..formats.repository import open_repository
 from ..formats.staging import check_output
 from ..options.commands import RunOptions
 from ..progress import log
@@ -27,12 +27,8 @@ def _state(path: Path, also: tuple[str, ...] = ()) -> list:
 
 
 def _model_state(name: str, revision: str | None, step: Step) -> Any:
-    folder = open_repository(
-        name,
-        revision=revision,
-        cache_dir=step.arguments.get("cache_dir"),
-        local_files_only=step.arguments.get("local_files_only", False),
-    )
+    finder = Finder(step.arguments.get("cache_dir"), step.arguments.get("local_files_only", False))
+    folder = finder.folder(name, revision)
     return folder.revision or _state(folder.path, also=(EVALUATION,) if step.name == "report" else ())
 
 
@@ -41,6 +37,8 @@ def _fingerprint(step: Step) -> str:
     inputs = [__version__, arguments, _model_state(step.model, arguments.get("revision"), step)]
     if "reference" in arguments:
         inputs.append(_model_state(arguments["reference"], arguments.get("reference_revision"), step))
+    if "adapter" in arguments:
+        inputs.append(_model_state(arguments["adapter"], arguments.get("adapter_revision"), step))
     if "data" in arguments:
         inputs.append(_state(Path(arguments["data"]), also=(CARD,)))
     if "output" in arguments:
