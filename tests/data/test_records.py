@@ -120,8 +120,9 @@ def test_each_sequence_opens_with_one_bos_if_the_model_uses_one(kind, uses_bos, 
     }
     (source / "tokenizer.json").write_text(json.dumps(settings))
     (source / "chat_template.jinja").write_text("<s>" * uses_bos + "{{ messages[0].content }}")
-    values = {"text": "word " * 40, "messages": [{"Role": "User", "content": "word " * 40}]}
-    (source / "a.jsonl").write_text(lines([{kind: values.get(kind, [BOS] * 2 * uses_bos + [65] * 200)}]))
+    words = " ".join(map(str, range(100, 150))) + "."
+    values = {"text": words, "messages": [{"Role": "User", "content": words}]}
+    (source / "a.jsonl").write_text(lines([{kind: values.get(kind, [BOS] * 2 * uses_bos + list(range(200)))}]))
     options = CalibrationOptions(data=str(source / "a.jsonl"), seq_len=32)
     sequences = load_samples(describe(open_checkpoint(source)), options, "balanced").sequences
     assert sum(len(ids) - uses_bos for ids in sequences) == 200

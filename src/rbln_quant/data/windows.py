@@ -3,10 +3,9 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from importlib import resources
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,16 +13,22 @@ from torch import Tensor
 
 from ..errors import RblnQuantError
 from ..formats.describe import Source
-from ..options.groups import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, CalibrationOptions
+from ..options.groups import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, CalibrationOptions, HubOptions
 from ..results import DataRecord
-from .records import SUFFIXES, Record, read_records, read_text
+from .chats import Chat
+from .columns import Record
+from .encoding import Encoder
+from .locating import Located, locate
+from .records import all_records, runs
 from .tokenizer import load_tokenizer
+from .variety import check_variety
 
 T = TypeVar("T")
 
 BATCH_TOKENS = 2048
 _FEWEST_TOKENS = 32
 _CHARACTERS_PER_TOKEN = 64  # of the budget: larger corpora are thinned to this before they are tokenized
+_RUN_CHARACTERS_PER_TOKEN = 16  # of one window: what is read at each place in large data
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -43,6 +48,8 @@ def batched(sequences: Sequence[Sequence[int]]) -> list[Tensor]:
 class Samples:
     origin: str
     sequences: list[list[int]]
+    exhausted: bool = False  # all the data was used, so more --samples would give no more
+    notes: tuple[str, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -61,19 +68,10 @@ def _builtin_records(tokenizer: Any) -> list[Record]:
             turns = (turn.split("\nAssistant: ") for turn in f"\n{section}".split("\nUser: ")[1:])
             pairs = (zip(("user", "assistant"), turn, strict=True) for turn in turns)
             messages = [{"role": role, "content": content} for pair in pairs for role, content in pair]
-            records.append(Record("messages", messages, "the built-in text"))
+            records.append(Record("messages", Chat(messages), "the built-in text"))
         else:
             records.append(Record("text", section, "the built-in text"))
     return records
-
-
-def _rendered(record: Record, tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        raise RblnQuantError(f"{record.where} holds chat messages, but the model has no chat template. Give it text.")
-    try:
-        return tokenizer.apply_chat_template(record.value, tokenize=False)
-    except Exception as error:  # a template may raise anything
-        raise RblnQuantError(f"The model's chat template rejects {record.where}: {error}") from None
 
 
 def cut(ids: list[int], length: int, bos: int | None) -> list[list[int]]:
@@ -90,70 +88,121 @@ def cut(ids: list[int], length: int, bos: int | None) -> list[list[int]]:
         start = stop
 
 
-def token_ids(record: Record, tokenizer: Any) -> list[int]:
-    """With no special tokens but those that the record itself spells."""
-    if record.kind == "input_ids":
-        return record.value
-    text = record.value if record.kind == "text" else _rendered(record, tokenizer)
-    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-
-
-def _sequences(records: list[Record], tokenizer: Any, length: int, samples: int) -> list[list[int]]:
-    """Plain texts are joined and then cut. A conversation or a list of ids is cut by itself."""
+def _bos(tokenizer: Any) -> int | None:
     bos = tokenizer.bos_token_id if tokenizer is not None else None
-    if bos is not None and tokenizer("a").input_ids[:1] != [bos]:
-        bos = None
-    text, step = (
-        "\n\n".join(record.value for record in records if record.kind == "text"),
-        length * _CHARACTERS_PER_TOKEN,
-    )
-    text = "".join(text[start : start + step] for start in spread(range(0, len(text), step), samples))
-    sequences = cut(token_ids(Record("text", text, ""), tokenizer), length, bos) if text else []
-    if len(sequences) > samples:
+    return bos if bos is not None and tokenizer("a").input_ids[:1] == [bos] else None
+
+
+def _joined_text(records: list[Record]) -> str:
+    return "\n\n".join(record.value for record in records if record.kind == "text")
+
+
+def _sequences(records: list[Record], encoder: Encoder, *, length: int, count: int) -> tuple[list[list[int]], bool]:
+    """Plain texts are joined and then cut; a chat or a list of ids is cut by itself. Also whether that took all."""
+    bos, whole, step = _bos(encoder.tokenizer), _joined_text(records), length * _CHARACTERS_PER_TOKEN
+    text = "".join(whole[start : start + step] for start in spread(range(0, len(whole), step), count))
+    sequences = cut(encoder.ids(Record("text", text, "")), length, bos)
+    complete = len(text) == len(whole) and len(sequences) <= count
+    if len(sequences) > count:
         sequences.pop()  # the ragged one
-    for record in spread([record for record in records if record.kind != "text"], samples * length // 8 + 1):
-        sequences += cut(token_ids(record, tokenizer), length, bos)
+    others = [record for record in records if record.kind != "text"]
+    chosen = spread(others, count * length // 8 + 1)
+    for record in chosen:
+        sequences += cut(encoder.ids(record), length, bos)
+    return sequences, complete and len(chosen) == len(others)
+
+
+def _run_sequences(run: list[Record], encoder: Encoder, length: int) -> list[list[int]]:
+    bos, limit = _bos(encoder.tokenizer), length * _CHARACTERS_PER_TOKEN
+    sequences = cut(encoder.ids(Record("text", _joined_text(run), ""), limit), length, bos)
+    if len(sequences) > 1 and len(sequences[-1]) < length:
+        sequences.pop()
+    for record in run:
+        if record.kind != "text":
+            sequences += cut(encoder.ids(record, limit), length, bos)
     return sequences
 
 
-def load_samples(source: Source, options: CalibrationOptions, effort: str) -> Samples:
-    """Evenly spaced sequences, up to a budget of samples x seq-len tokens."""
-    checkpoint, architecture = source.checkpoint, source.architecture
-    length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
-    count, origin = options.samples or DEFAULT_SAMPLES[effort], str(options.data or "built-in")
-    records = read_records(origin, options.data_column) if options.data else None
+def _calibration_tokenizer(source: Source, records: list[Record] | None) -> Any:
+    """None if there is none, and the records need none."""
     try:
-        tokenizer = load_tokenizer(source, ", give --data with input_ids, or quantize weights with --effort fast")
+        return load_tokenizer(source, ", give --data with input_ids, or quantize weights with --effort fast")
     except RblnQuantError:
         if records is None or any(record.kind != "input_ids" for record in records):
             raise
-        tokenizer = None
-    records = _builtin_records(tokenizer) if records is None else records
-    for record in records:
-        if record.kind == "input_ids" and not all(0 <= token < architecture.vocabulary for token in record.value):
-            raise RblnQuantError(
-                f"{record.where} has token ids outside the model's {architecture.vocabulary}. Tokenize it again."
-            )
+        return None
 
-    found = Samples(origin, _sequences(records, tokenizer, length, count))
-    if found.tokens < min(length, _FEWEST_TOKENS) or len(found.sequences) < (options.samples or 1):
+
+def _check_ids(records: list[Record], vocabulary: int) -> None:
+    for record in records:
+        if record.kind == "input_ids" and not all(0 <= token < vocabulary for token in record.value):
+            raise RblnQuantError(f"{record.where} has token ids outside the model's {vocabulary}. Tokenize it again.")
+
+
+def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
+    """The sequences to choose from."""
+    origin = located.name if located else "built-in"
+    records = all_records(located) if located else None
+    if located and records is None:
+        encoder, sequences, exhausted = Encoder(None, origin), [], False
+        for run in runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN):
+            if encoder.tokenizer is None and (not sequences or any(record.kind != "input_ids" for record in run)):
+                encoder.tokenizer = _calibration_tokenizer(source, run)
+            _check_ids(run, source.architecture.vocabulary)
+            sequences += _run_sequences(run, encoder, length)
+    else:
+        encoder = Encoder(_calibration_tokenizer(source, records), origin)
+        records = _builtin_records(encoder.tokenizer) if records is None else records
+        _check_ids(records, source.architecture.vocabulary)
+        sequences, exhausted = _sequences(records, encoder, length=length, count=count)
+    notes = located.notes if located else ()
+    return Samples(origin, sequences, exhausted=exhausted, notes=notes + encoder.notes())
+
+
+def load_samples(source: Source, options: CalibrationOptions, effort: str, *, hub: HubOptions | None = None) -> Samples:
+    """Evenly spaced sequences, up to a budget of samples x seq-len tokens."""
+    checkpoint, architecture = source.checkpoint, source.architecture
+    length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
+    count = options.samples or DEFAULT_SAMPLES[effort]
+    located = locate(str(options.data), options.data_column, hub or HubOptions()) if options.data else None
+    found = _candidates(source, located, length=length, count=count)
+    too_few_tokens = found.tokens < min(length, _FEWEST_TOKENS)
+    if too_few_tokens or len(found.sequences) < (options.samples or 1):
+        way_out = "leave --data out" if too_few_tokens else f"lower --samples to {len(found.sequences)}"
         raise RblnQuantError(
-            f"The calibration data ({origin}) is too little text: {found.tokens} tokens in {len(found.sequences)} "
-            f"sequences, for {count} samples of {length}. Give more with --data, or lower --samples or --seq-len."
+            f"The calibration data ({found.origin}) is too little text: {found.tokens} tokens in "
+            f"{len(found.sequences)} sequences, for {count} samples of {length}. Give more with --data, or {way_out}."
         )
     if max(map(max, found.sequences)) >= architecture.vocabulary:
         raise RblnQuantError(
             f"The tokenizer of {checkpoint.folder.name} has ids beyond vocab_size. Use the model's own."
         )
-    return Samples(origin, spread(found.sequences, max(count, count * length * len(found.sequences) // found.tokens)))
+    chosen = spread(found.sequences, max(count, count * length * len(found.sequences) // found.tokens))
+    if located:
+        check_variety(chosen, found.origin)
+    return replace(found, sequences=chosen, exhausted=found.exhausted and len(chosen) == len(found.sequences))
 
 
-def scoring_windows(data: str, tokenizer: Any, *, length: int, count: int) -> list[list[int]]:
+def scoring_windows(located: Located, tokenizer: Any, *, length: int, count: int) -> Samples:
     """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used."""
-    path = Path(data).expanduser()
-    plain = path.is_file() and path.suffix.lower() not in SUFFIXES[2:]
-    records = [Record("text", read_text(path), data)] if plain else read_records(data)
-    ids = [token for record in records for token in token_ids(record, tokenizer)]
-    if len(ids) < length:
-        raise RblnQuantError(f"{data} is too little text: {len(ids)} tokens, for windows of {length}. Lower --seq-len.")
-    return [ids[start : start + length] for start in spread(range(0, len(ids) - length + 1, length), count)]
+    encoder, records = Encoder(tokenizer, located.name), all_records(located)
+    groups: Iterable[list[Record]]
+    if records is None:
+        groups = runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN)
+        limit = length * _CHARACTERS_PER_TOKEN
+    else:
+        groups, limit = [records], None
+    windows, tokens = [], 0
+    for group in groups:
+        ids = [token for record in group for token in encoder.ids(record, limit)]
+        starts = range(0, len(ids) - length + 1, length)
+        windows += [ids[start : start + length] for start in starts]
+        tokens += len(ids)
+    notes = located.notes + encoder.notes()
+    if not windows:
+        way_out = f", or lower --seq-len to {tokens}" if 2 <= tokens < length else ""
+        raise RblnQuantError(
+            f"{located.name} is too little text: {tokens} tokens, for windows of {length}. Give more{way_out}."
+        )
+    exhausted = records is not None and len(windows) <= count
+    return Samples(located.name, spread(windows, count), exhausted=exhausted, notes=notes)

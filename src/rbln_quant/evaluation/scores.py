@@ -2,17 +2,19 @@
 
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..data.locating import locate
 from ..data.tokenizer import added_tokens, load_tokenizer
-from ..data.windows import batched, scoring_windows
+from ..data.windows import Samples, batched, scoring_windows
 from ..errors import RblnQuantError, some
 from ..formats.describe import Source
 from ..options.commands import EvaluateOptions
-from ..options.groups import DEFAULT_SEQ_LEN
+from ..options.groups import DEFAULT_SEQ_LEN, HubOptions
 from ..results import Scores
 from ..runtime.device import resolve_device
 from ..runtime.loading import Runnable
@@ -44,7 +46,7 @@ def _check_comparable(models: list[Source], options: EvaluateOptions) -> None:
         raise RblnQuantError(f"{options.checkpoint} is not an embedding model: use --max-kl, not --min-cosine.")
 
 
-def _batches(models: list[Source], options: EvaluateOptions, *, with_special_tokens: bool) -> list[Tensor]:
+def _samples(models: list[Source], options: EvaluateOptions, *, with_special_tokens: bool) -> Samples:
     """An embedding model may pool the end token that its tokenizer adds, so its windows have the special tokens."""
     architecture, data = models[0].architecture, str(options.data)
     try:
@@ -54,12 +56,14 @@ def _batches(models: list[Source], options: EvaluateOptions, *, with_special_tok
     opening, closing = added_tokens(tokenizer) if with_special_tokens else ([], [])
     length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
     length = max(1, length - len(opening) - len(closing))
-    windows = scoring_windows(data, tokenizer, length=length, count=options.samples)
+    located = locate(data, options.data_column, options.part(HubOptions), scoring=True)
+    samples = scoring_windows(located, tokenizer, length=length, count=options.samples)
+    windows = samples.sequences
     if not all(0 <= token < architecture.vocabulary for window in windows for token in window):
         raise RblnQuantError(
             f"{data} has token ids outside the model's {architecture.vocabulary}. Tokenize it for this model."
         )
-    return batched([opening + window + closing for window in windows])
+    return replace(samples, sequences=[opening + window + closing for window in windows])
 
 
 def _not_finite(what: str) -> RblnQuantError:
@@ -100,7 +104,8 @@ def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -
     models = [model.source, reference] if reference else [model.source]
     _check_comparable(models, options)
     has_logits = not any(source.architecture.headless for source in models)
-    batches = _batches(models, options, with_special_tokens=not has_logits)
+    samples = _samples(models, options, with_special_tokens=not has_logits)
+    batches = batched(samples.sequences)
     with tempfile.TemporaryDirectory(prefix="rbln-quant-") as folder:
         store = Store(Path(folder), options.memory, resolve_device(options.device))
         streams = run_streams(model, reference, batches=batches, store=store)
@@ -114,7 +119,7 @@ def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -
             cosine=None,
             worst_cosine=None,
             layers=streams.layers,
-            notes=[],
+            notes=list(samples.notes),
         )
         if has_logits:
             _score_logits(scores, streams, batches)

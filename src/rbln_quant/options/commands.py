@@ -10,6 +10,7 @@ from ..targets import SDKS
 from .adapter import AdapterOptions
 from .declaration import Option, Options
 from .groups import (
+    DATA_COLUMN,
     MODEL,
     CalibrationOptions,
     DeviceOption,
@@ -69,6 +70,7 @@ class LoadOptions(HubOptions, AdapterOptions):
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions(WindowOption):
     data: Annotated[PathLike, Option("Text to score; not the text used for calibration.", path="path")]
+    data_column: Annotated[str | None, DATA_COLUMN] = None
     reference: Annotated[
         PathLike | None, Option("The float model, or the checkpoint that was converted.", path="path or name")
     ] = None

@@ -20,6 +20,7 @@ DEFAULT_SEQ_LEN = 512
 EAGER, FLASH = "eager", "flash_attn"
 
 MODEL = Option(path="path or name", argument=True, in_recipes=False)
+DATA_COLUMN = Option("The column to read, if not text, messages or input_ids.", metavar="NAME")
 NPU = Option(
     f"The target NPU, such as {ATOM.example} (ATOM, no fp8) or {REBEL.example} (REBEL).",
     check=npu_named,
@@ -87,9 +88,7 @@ class CalibrationOptions(SeedOption, WindowOption):
         PathLike | None,
         Option(".txt, .jsonl, .json, .csv, .parquet, a folder, or hf:NAME.  [default: built-in text]", path="path"),
     ] = None
-    data_column: Annotated[
-        str | None, Option("The column to read, if not text, messages or input_ids.", metavar="NAME")
-    ] = None
+    data_column: Annotated[str | None, DATA_COLUMN] = None
     samples: Annotated[
         int | None,
         Option(

@@ -1,0 +1,176 @@
+"""Chats as trainers keep them, as the messages that transformers' chat templates take."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import RblnQuantError
+
+CHAT_COLUMNS = ("conversations", "conversation")  # ShareGPT's
+PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "developer": "system",
+    "function": "tool",
+    "function_response": "tool",
+    "observation": "tool",
+}
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its field
+
+Message = dict[str, Any]
+
+
+class UnusableChat(Exception):
+    """A well-formed chat that gives no tokens for this model. It is skipped and counted."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+def plain(key: str) -> str:
+    return key.strip().lower()
+
+
+def decoded(value: Any) -> Any:
+    """The list or object that a string spells in JSON, as tables and OpenAI's arguments hold them; else the value."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _fields(item: dict[str, Any]) -> dict[str, Any]:
+    return {plain(key): value for key, value in item.items() if value is not None}
+
+
+def _listed(value: Any) -> list[Any]:
+    value = decoded(value)
+    return [decoded(item) for item in value] if isinstance(value, list) else [value]
+
+
+def _tool_call(call: Any) -> Any:
+    """Templates take the arguments as an object, where OpenAI's format has a string."""
+    if not isinstance(call, dict):
+        return call
+    if "function" not in call:
+        call = {"type": "function", "function": call}
+    function = call["function"]
+    if isinstance(function, dict) and "arguments" in function:
+        return call | {"function": function | {"arguments": decoded(function["arguments"] or {})}}
+    return call
+
+
+def _message(item: Any) -> Message | None:
+    if not isinstance(item, dict):
+        return None
+    message = _fields(item)
+    if "role" not in message and isinstance(message.get("from"), str):
+        speaker, value = plain(message.pop("from")), message.pop("value", "")
+        if speaker == "function_call":
+            message |= {"role": "assistant", "tool_calls": value}
+        else:
+            message |= {"role": _ROLES.get(speaker, speaker), "content": value}
+    elif not {"content", "tool_calls", "function_call", "refusal"} & set(map(plain, item)):
+        return None
+    if not isinstance(message.get("role"), str):
+        return None
+    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
+        message["tool_calls"] = [_tool_call(call) for call in _listed(calls)]
+    return message | {"role": plain(message["role"]), "content": message.get("content", message.get("refusal", ""))}
+
+
+def messages_of(value: Any) -> list[Message] | None:
+    """None if the value is not a list of messages."""
+    if not isinstance(value, list):
+        return None
+    messages = [message for item in value if (message := _message(decoded(item)))]
+    return messages if len(messages) == len(value) else None
+
+
+def chat_of(messages: list[Message], row: dict[str, Any], *, with_system: bool) -> Chat:
+    """With the tools and the system prompt that the row keeps beside its messages."""
+    fields = _fields(row)
+    system = fields.get("system") or fields.get("system_prompt")
+    if with_system and system and not any(message["role"] == "system" for message in messages):
+        messages = [{"role": "system", "content": system}, *messages]
+    tools = decoded(fields.get("tools"))
+    if not tools and (functions := decoded(fields.get("functions"))):
+        tools = [{"type": "function", "function": function} for function in _listed(functions)]
+    return Chat(messages, _listed(tools) if tools else None)
+
+
+def paired_messages(row: dict[str, Any], pair: tuple[str, str], where: str) -> list[Message]:
+    """An Alpaca row, joined as LLaMA-Factory joins it, or a prompt and its completion."""
+    fields = _fields(row)
+    question, answer = fields.get(pair[0], ""), fields.get(pair[1], "")
+    if pair[0] == "instruction" and isinstance(question, str):
+        parts = (question, fields.get("input") or fields.get("context"))
+        question = "\n".join(str(part) for part in parts if part)
+    history = decoded(fields.get("history")) or []
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise RblnQuantError(f"{where}: history must be a list of [question, answer] pairs. Fix or remove it.")
+    messages = []
+    for turn in [*history, [question, answer]]:
+        for role, value in zip(("user", "assistant"), turn, strict=True):
+            if listed := messages_of(decoded(value)):
+                messages += listed
+            elif value not in ("", []):
+                messages.append({"role": role, "content": value})
+    return messages
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, int | float):
+        return str(content)
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict):
+            kind = str(part.get("type") or "text")
+            if kind not in _TEXT_PARTS:
+                raise UnusableChat(f"it has a part of type {kind}, which is not text")
+            part = part.get(_TEXT_PARTS[kind])
+        if not isinstance(part, str):
+            raise UnusableChat("it has content that is not text")
+        texts.append(part)
+    return "".join(texts)
+
+
+def _with_text(message: Message) -> Message:
+    content = message["content"]
+    if _ROLES.get(message["role"], message["role"]) == "tool" and isinstance(content, dict | list):
+        parts = content if isinstance(content, list) else [content]
+        if not all(isinstance(part, dict) and ("type" in part or "text" in part) for part in parts):
+            content = json.dumps(content, ensure_ascii=False, default=str)  # a tool's result, kept as an object
+    return message | {"content": _text(content)}
+
+
+def _applied(messages: list[Message], tools: list[Any] | None, tokenizer: Any) -> str:
+    try:
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise UnusableChat(f"the model's chat template rejects it ({error})") from None
+
+
+def rendered(chat: Chat, tokenizer: Any) -> str:
+    """A role that the template rejects or leaves out, as many do `developer`, goes by its usual name."""
+    messages = [_with_text(message) for message in chat.messages]
+    if unusual := [message["content"].strip() for message in messages if message["role"] in _ROLES]:
+        try:
+            text = _applied(messages, chat.tools, tokenizer)
+            if all(content in text for content in unusual):
+                return text
+        except UnusableChat:
+            pass
+        messages = [message | {"role": _ROLES.get(message["role"], message["role"])} for message in messages]
+    return _applied(messages, chat.tools, tokenizer)
