@@ -1,7 +1,6 @@
 """The rows of Parquet and Arrow files and of Hub data sets, which need the `data` extra."""
 
 import importlib
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +10,6 @@ from ..errors import RblnQuantError
 from ..options.groups import HubOptions
 from .streams import Cursor, Rows
 
-HUB_ROWS = 20_000  # read from the start of a Hub data set
 HUB_FORM = "The form is hf:OWNER/NAME[:SUBSET[:SPLIT]]."
 _BATCH_ROWS = 32
 _EXTRA = "Install the extra for it: pip install '.[data]' in a clone of rbln-quant, or pip install pyarrow datasets."
@@ -127,12 +125,10 @@ def _hub_stream(data: str, hub: HubOptions) -> Iterator[dict[str, Any]]:
     yield from stream
 
 
-def hub_rows(data: str, hub: HubOptions, cursor: Cursor) -> Rows:
-    """The cursor counts rows here."""
+def hub_rows(data: str, hub: HubOptions) -> Rows:
     try:
-        for number, row in enumerate(itertools.islice(_hub_stream(data, hub), HUB_ROWS), 1):
-            if number > cursor.offset:
-                yield f"{data}, row {number}", _as_written(row)
+        for number, row in enumerate(_hub_stream(data, hub), 1):
+            yield f"{data}, row {number}", _as_written(row)
     except RblnQuantError:
         raise
     except Exception as error:  # the library passes on its file systems' and parsers' own exceptions

@@ -73,7 +73,8 @@ def _record(value: Any, row: dict[str, Any], *, name: str, where: str) -> Record
         value = decoded(value)
     if value is None or value in ([], {}) or (isinstance(value, str) and not value.strip()):
         return None
-    if re.search(r"[\ud800-\udfff]", spelled(value)):
+    is_chat = isinstance(value, list) and not isinstance(value[0], int)  # which may take in other columns
+    if re.search(r"[\ud800-\udfff]", spelled(row if row and is_chat else value)):
         raise RblnQuantError(
             f"{where} has half of a surrogate pair, as a text cut inside an emoji does. Fix or remove it."
         )

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import RblnQuantError
-from .columns import named_columns
+from .chats import messages_of, plain
+from .columns import KINDS, named_columns
 from .streams import LONGEST_RECORD, SMALL, Cursor, Rows, checked, line_at, lines, opened, seeking, too_long
 
 _CHUNK = 2**18  # characters
@@ -75,7 +76,7 @@ def _document(path: Path, column: str | None) -> list[Any]:
         return [rows]
     if isinstance(rows, dict) and len(rows) == 1:
         ((key, inner),) = rows.items()
-        if isinstance(inner, list) and not (named_columns([key], None) or named_columns([key], column)):
+        if isinstance(inner, list) and plain(key) not in (*KINDS, plain(column or "")) and not messages_of(inner):
             return inner  # {"data": [...]}
         if isinstance(inner, list) and all(isinstance(item, str | list) for item in inner):
             return [{key: item} for item in inner]  # a column
@@ -116,7 +117,7 @@ def _array_rows(path: Path, column: str | None, cursor: Cursor) -> Rows:
                 chunk_start, chunk_end = chunk_end, stream.buffer.tell()
                 continue
             if chunk_start + (chunk_end - chunk_start) * end // len(text) >= cursor.offset:
-                yield f"{path}, record {number}", {key: row} if is_column else row
+                yield f"{path}, record {number}", {key: row} if is_column and not isinstance(row, dict) else row
             if separator[1] == "]":
                 break
             position, number = separator.end(), number + 1

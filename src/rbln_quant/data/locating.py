@@ -1,13 +1,14 @@
 """What --data names: a file, the training files of a folder, or a Hub data set. Needs no torch."""
 
 import importlib.util
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RblnQuantError, some
 from ..options.groups import HubOptions
-from .arrow_files import HUB_FORM, HUB_ROWS, arrow_rows, hub_rows, missing_extra, parquet_rows
+from .arrow_files import HUB_FORM, arrow_rows, missing_extra, parquet_rows
 from .columns import record_of
 from .csv_files import csv_rows
 from .json_files import json_rows
@@ -32,14 +33,7 @@ class Located:
     verbatim: bool = False  # plain text keeps its blank lines
     notes: tuple[str, ...] = ()
 
-    def sizes(self) -> list[int]:
-        """Of each part, in the cursor's units."""
-        return [file.stat().st_size for file in self.files] or [HUB_ROWS]
-
-    def rows(self, part: int, cursor: Cursor) -> Rows:
-        if not self.files:
-            return hub_rows(self.name, self.hub, cursor)
-        path = self.files[part]
+    def rows(self, path: Path, cursor: Cursor) -> Rows:
         match path.suffix.lower():
             case ".json" | ".jsonl" | ".ndjson":
                 return json_rows(path, self.column, cursor)
@@ -119,11 +113,8 @@ def locate(data: str, column: str | None, hub: HubOptions, *, scoring: bool = Fa
 def check_data(data: str, column: str | None, hub: HubOptions, *, scoring: bool = False) -> None:
     """Refuse data that is absent, of an unknown kind, or whose first row cannot be read. Makes no request."""
     located = locate(data, column, hub, scoring=scoring)
-    if not located.files:
-        if not importlib.util.find_spec("datasets"):
-            raise missing_extra(f"{data} is a Hub data set")
-        if not hub.local_files_only:
-            return
-    for where, row in located.rows(0, Cursor(piece=1024)):
-        record_of(row, column, where)
-        break
+    if located.files:
+        for where, row in itertools.islice(located.rows(located.files[0], Cursor(piece=1024)), 1):
+            record_of(row, column, where)
+    elif not importlib.util.find_spec("datasets"):
+        raise missing_extra(f"{data} is a Hub data set")

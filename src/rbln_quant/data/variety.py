@@ -6,8 +6,9 @@ from ..errors import RblnQuantError
 
 _PHRASE = 8  # tokens: long enough that even single bytes seldom repeat by chance
 _FEWEST_PHRASES = 48  # fewer say nothing about the text
-_ENOUGH_PHRASES = 400  # different ones; so chats that share a long system prompt pass
-_MOST_REPEATS = 5  # of the average phrase, where there are not that many
+# With fewer different phrases than the key, the average one may come no more often than the value.
+# Text with more than the last key passes, as chats that share a long system prompt do.
+_MOST_REPEATS = {400: 5, 2048: 20}
 _FEW_TOKENS, _THEIR_SHARE = 3, 0.9
 
 
@@ -16,9 +17,10 @@ def _sameness(sequences: list[list[int]]) -> str | None:
     for ids in sequences:
         for start in range(len(ids) - _PHRASE + 1):
             total += 1
-            if len(phrases) < _ENOUGH_PHRASES:
+            if len(phrases) < max(_MOST_REPEATS):
                 phrases.add(tuple(ids[start : start + _PHRASE]))
-    if total >= _FEWEST_PHRASES and len(phrases) < min(_ENOUGH_PHRASES, total / _MOST_REPEATS):
+    needed = max(min(enough, total / repeats) for enough, repeats in _MOST_REPEATS.items())
+    if total >= _FEWEST_PHRASES and len(phrases) < needed:
         return f"of its {total} runs of {_PHRASE} tokens, only {len(phrases)} differ"
     counts = Counter(token for ids in sequences for token in ids[1:])  # without any BOS
     commonest = counts.most_common(_FEW_TOKENS)

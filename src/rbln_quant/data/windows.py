@@ -19,7 +19,7 @@ from .chats import Chat
 from .columns import Record
 from .encoding import Encoder
 from .locating import Located, locate
-from .records import all_records, runs
+from .records import held_records, runs
 from .tokenizer import load_tokenizer
 from .variety import check_variety
 
@@ -142,19 +142,23 @@ def _check_ids(records: list[Record], vocabulary: int) -> None:
 def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
     """The sequences to choose from."""
     origin = located.name if located else "built-in"
-    records = all_records(located) if located else None
-    if located and records is None:
-        encoder, sequences, exhausted = Encoder(None, origin), [], False
+    held = held_records(located) if located else None
+    if located and not held:
+        encoder, sequences, found = Encoder(None, origin), list[list[int]](), 0
         for run in runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN):
             if encoder.tokenizer is None and (not sequences or any(record.kind != "input_ids" for record in run)):
                 encoder.tokenizer = _calibration_tokenizer(source, run)
             _check_ids(run, source.architecture.vocabulary)
             sequences += _run_sequences(run, encoder, length)
+            found += 1
+        exhausted = found < count
     else:
+        records = held.records if held else None
         encoder = Encoder(_calibration_tokenizer(source, records), origin)
         records = _builtin_records(encoder.tokenizer) if records is None else records
         _check_ids(records, source.architecture.vocabulary)
         sequences, exhausted = _sequences(records, encoder, length=length, count=count)
+        exhausted = exhausted and (not held or held.complete)
     notes = located.notes if located else ()
     return Samples(origin, sequences, exhausted=exhausted, notes=notes + encoder.notes())
 
@@ -185,13 +189,13 @@ def load_samples(source: Source, options: CalibrationOptions, effort: str, *, hu
 
 def scoring_windows(located: Located, tokenizer: Any, *, length: int, count: int) -> Samples:
     """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used."""
-    encoder, records = Encoder(tokenizer, located.name), all_records(located)
+    encoder, held = Encoder(tokenizer, located.name), held_records(located)
     groups: Iterable[list[Record]]
-    if records is None:
+    if held is None:
         groups = runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN)
         limit = length * _CHARACTERS_PER_TOKEN
     else:
-        groups, limit = [records], None
+        groups, limit = [held.records], None
     windows, tokens = [], 0
     for group in groups:
         ids = [token for record in group for token in encoder.ids(record, limit)]
@@ -204,5 +208,5 @@ def scoring_windows(located: Located, tokenizer: Any, *, length: int, count: int
         raise RblnQuantError(
             f"{located.name} is too little text: {tokens} tokens, for windows of {length}. Give more{way_out}."
         )
-    exhausted = records is not None and len(windows) <= count
+    exhausted = held is not None and held.complete and len(windows) <= count
     return Samples(located.name, spread(windows, count), exhausted=exhausted, notes=notes)

@@ -1,0 +1,123 @@
+"""Large data is sampled from end to end, in the memory that small data takes."""
+
+import csv
+import json
+import re
+import subprocess
+import sys
+
+import datasets
+import pyarrow.parquet
+import pytest
+from support import CORPUS, TEXT
+
+from rbln_quant.data.locating import locate
+from rbln_quant.data.records import held_records, runs
+from rbln_quant.options.groups import HubOptions
+
+PROSE = TEXT.read_text()
+ROWS = 17_000
+
+
+def row(number):
+    start = number * 37 % (len(PROSE) - 1000)
+    return f'#{number}# "둘", 셋\n{PROSE[start : start + 1000]}.'
+
+
+def write(path, texts):
+    rows = [{"id": 1, "text": text} for text in texts]
+    match path.name:
+        case "a.txt":
+            path.write_text("\n".join(texts))
+        case "one-line.txt":
+            path.write_text(" ".join(texts).replace("\n", " "))
+        case "a.jsonl" | "utf-16.jsonl":
+            encoding = "utf-16" if "16" in path.name else "utf-8"
+            path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding)
+        case "a.json":
+            path.write_text(json.dumps(rows))
+        case "wrapped.json":
+            path.write_text(json.dumps({"data": rows}, indent=1))
+        case "a.csv" | "stray-quote.csv":
+            with path.open("w") as file:
+                file.write('id,text\n5" disk,\n' if "stray" in path.name else "id,text\n")
+                csv.writer(file).writerows(row.values() for row in rows)
+        case "a.parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=5000)
+        case "saved":
+            datasets.Dataset.from_list(rows).save_to_disk(path, num_shards=3)
+        case "folder":
+            path.mkdir()
+            for start in range(0, len(rows), 100):
+                (path / f"{start:05}.json").write_text(json.dumps(rows[start : start + 100]))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a.txt",
+        "one-line.txt",
+        "a.jsonl",
+        "utf-16.jsonl",
+        "a.json",
+        "wrapped.json",
+        "a.csv",
+        "stray-quote.csv",
+        "a.parquet",
+        "saved",
+        "folder",
+    ],
+)
+def test_whole_rows_come_from_every_part_of_the_data(name, tmp_path):
+    write(tmp_path / name, [row(number) for number in range(ROWS)])
+    located = locate(str(tmp_path / name), None, HubOptions())
+    assert held_records(located) is None
+    found = list(runs(located, count=16, characters=4000))
+    numbers = [int(re.search(r"#(\d+)#", run[0].value)[1]) for run in found]
+    assert len(numbers) == 16
+    assert all(-0.2 < number * 16 / ROWS - index < 0.8 for index, number in enumerate(numbers)), numbers
+    if not name.endswith(".txt"):
+        for first, run in zip(numbers, found, strict=True):
+            assert [record.value for record in run] == [row(first + step) for step in range(len(run))]
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", '"a"\n"{}"\n'), ("a.json", '["{}"]'), ("a.csv", "text\n{}")])
+def test_one_huge_record_is_refused(name, form, tmp_path, refused):
+    (tmp_path / name).write_text(form.format("word " * 8_000_000))
+    refused(["calibrate", CORPUS / "fbgemm-fp8", "--data", tmp_path / name], name, "16 million")
+
+
+MEASURE = """
+import resource, sys, rbln_quant
+model, out, *files = sys.argv[1:]
+for file in files:
+    rbln_quant.calibrate_scales(model, out, data=file, samples=32, seq_len=64, overwrite=True)
+    rbln_quant.evaluate(model, data=file, samples=32, seq_len=64)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes only on Linux")
+def test_memory_does_not_grow_with_the_file(tmp_path, out):
+    texts = [row(number) for number in range(1000)]
+    lines = [json.dumps({"text": text}) for text in texts]
+    quoted = ['"' + text.replace('"', '""') + '"\n' for text in texts]
+    forms = {
+        "a.txt": ("", "\n".join(texts), ""),
+        "a.jsonl": ("", "\n".join(lines) + "\n", ""),
+        "a.csv": ("text\n", "".join(quoted), ""),
+        "a.json": ("[", ",".join(lines) + ",", '"end"]'),
+    }
+    files = [tmp_path / name for name in forms]
+    try:
+        for path, (head, megabyte, tail) in zip(files, forms.values(), strict=True):
+            with path.open("wb") as file:
+                file.writelines([head.encode(), *[megabyte.encode()] * 256, tail.encode()])
+        words = [sys.executable, "-c", MEASURE, CORPUS / "fbgemm-fp8", out, TEXT, *files]
+        result = subprocess.run(words, capture_output=True, text=True)
+    finally:
+        for path in files:
+            path.unlink(missing_ok=True)
+    assert result.returncode == 0, result.stderr
+    peaks = list(map(int, result.stdout.split()))
+    assert peaks[-1] - peaks[0] < 200 * 1024
