@@ -88,17 +88,25 @@ def test_one_huge_record_is_refused(name, form, tmp_path, refused):
 
 
 MEASURE = """
-import resource, sys, rbln_quant
-model, out, *files = sys.argv[1:]
+import resource, sys
+from rbln_quant.data.locating import locate
+from rbln_quant.data.tokenizer import load_tokenizer
+from rbln_quant.data.windows import load_samples, scoring_windows
+from rbln_quant.formats.checkpoint import open_checkpoint
+from rbln_quant.formats.describe import describe
+from rbln_quant.options.groups import CalibrationOptions, HubOptions
+model, *files = sys.argv[1:]
+source = describe(open_checkpoint(model))
+tokenizer = load_tokenizer(source)
 for file in files:
-    rbln_quant.calibrate_scales(model, out, data=file, samples=32, seq_len=64, overwrite=True)
-    rbln_quant.evaluate(model, data=file, samples=32, seq_len=64)
+    load_samples(source, CalibrationOptions(data=file, samples=32), "balanced")
+    scoring_windows(locate(file, None, HubOptions(), scoring=True), tokenizer, length=512, count=32)
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes only on Linux")
-def test_memory_does_not_grow_with_the_file(tmp_path, out):
+def test_memory_does_not_grow_with_the_file(tmp_path):
     texts = [row(number) for number in range(1000)]
     lines = [json.dumps({"text": text}) for text in texts]
     quoted = ['"' + text.replace('"', '""') + '"\n' for text in texts]
@@ -113,7 +121,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, out):
         for path, (head, megabyte, tail) in zip(files, forms.values(), strict=True):
             with path.open("wb") as file:
                 file.writelines([head.encode(), *[megabyte.encode()] * 256, tail.encode()])
-        words = [sys.executable, "-c", MEASURE, CORPUS / "fbgemm-fp8", out, TEXT, *files]
+        words = [sys.executable, "-c", MEASURE, CORPUS / "fbgemm-fp8", TEXT, *files]
         result = subprocess.run(words, capture_output=True, text=True)
     finally:
         for path in files:

@@ -19,7 +19,7 @@ _ROLES = {
     "function_response": "tool",
     "observation": "tool",
 }
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its field
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # to their field
 
 Message = dict[str, Any]
 
