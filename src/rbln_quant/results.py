@@ -109,6 +109,7 @@ class Inspection(TypedDict):
     scales: dict[str, int] | None
     conversion: Conversion | None
     refused: str | None
+    quantize_options: list[str] | None  # for a float model: flags with which `quantize` would take it
 
 
 class LayerError(TypedDict):

@@ -34,6 +34,7 @@ class Output:
     scheme: QuantizationConfig
     grid: Grid
     treatments: dict[str, Treatment]  # by each projection's full name
+    transformed_tables: frozenset[str] = frozenset()  # whose values may then be beyond float16's range
 
     @cached_property
     def contents(self) -> Contents:
@@ -74,6 +75,8 @@ class Output:
     def _float_weight(self, name: str, linear: Linear) -> Tensors:
         dtype = self.target.float_dtype or linear.storage.codes.tensor.dtype
         if linear.quantized or linear.pre_scale or linear.lora or linear.adjustment.gain != 1 or dtype == "F64":
+            dtype = "F32"
+        if dtype == "F16" and name in self.transformed_tables:
             dtype = "F32"
         return {f"{name}.weight": (dtype, linear.shape)}
 

@@ -15,7 +15,6 @@ from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
 from ..scheme import FITTED
 from ..version import __version__
 
-_TOKENS_PER_INPUT = 4  # with fewer, a fit follows the calibration text too closely
 _ZEROED_SHARE = 0.5
 
 
@@ -31,9 +30,6 @@ def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataR
         yield f"The solver needed extra damping for {some(damped)}: the data barely covers their inputs."
     if data and data["data"] == "built-in":
         yield "Calibrated on the built-in, model-written text. Text like your own (--data) keeps more accuracy."
-    widest = max(linear.shape[1] for _, linear in plan.source.projections())
-    if data and plan.step(Solve) and data["tokens"] < _TOKENS_PER_INPUT * widest:
-        yield f"{data['tokens']} tokens are few for fitting {widest} inputs: more --samples will keep more accuracy."
 
 
 def _cache_notes(caches: dict[str, dict[str, Range]]) -> Iterator[str]:

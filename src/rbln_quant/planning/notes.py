@@ -43,6 +43,7 @@ def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator
 
 def plan_notes(plan: Plan) -> Iterator[str]:
     yield from _source_notes(plan)
+    yield from plan.source.producer.notes()
     yield from fine_tune_notes(plan)
     yield from plan.output.target.notes(plan.output.contents)
     yield from _method_notes(plan)

@@ -1,6 +1,8 @@
 """What `inspect` reports."""
 
+import itertools
 from collections import Counter
+from dataclasses import replace
 
 from ..errors import RblnQuantError, UsageError
 from ..families import UnsupportedModelError
@@ -10,9 +12,10 @@ from ..formats.manifest import read_manifest
 from ..options.declaration import as_flags
 from ..options.groups import JobOptions
 from ..results import Conversion, Inspection, StoredScheme
+from ..targets import DEFAULT_SDK, LAYOUTS
 from .notes import weight_notes
 from .planner import make_plan
-from .presets import CONVERT
+from .presets import CONVERT, QUANTIZE
 
 
 def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
@@ -33,6 +36,7 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
         scales=None,
         conversion=None,
         refused=None,
+        quantize_options=None,
     )
     try:
         source = describe(checkpoint)
@@ -47,6 +51,8 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
         raise
     except RblnQuantError as error:
         result["refused"] = str(error)
+        if not source.quantized:
+            _suggest_quantizing(result, source, options)
         return result
     result["conversion"] = Conversion(
         quantization=plan.scheme.to_dict(),
@@ -56,6 +62,23 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
         notes=[*weight_notes(plan), *plan.notes],
     )
     return result
+
+
+def _suggest_quantizing(result: Inspection, source: Source, options: JobOptions) -> None:
+    """The first options with which `quantize` would take a float model, or else why it would not."""
+    layouts = LAYOUTS if source.architecture.has_experts and options.sdk == DEFAULT_SDK else [options.layout]
+    weights = [options.weights] if options.weights else ["int8", "fp8", "int4"]
+    refusals = []
+    for dtype, layout in itertools.product(weights, layouts):
+        candidate = replace(options, weights=dtype, layout=layout)
+        try:
+            make_plan(source, QUANTIZE, candidate)
+        except RblnQuantError as error:
+            refusals.append(str(error))
+        else:
+            result["quantize_options"] = as_flags(candidate.changed())
+            return
+    result["refused"] = refusals[0]
 
 
 def _stored_scheme(source: Source) -> StoredScheme:

@@ -15,7 +15,7 @@ from .notes import plan_notes
 from .plan import Plan
 from .presets import Preset
 from .request import Request
-from .steps import CarryCacheScales, CarryInputScales, MeasureCacheScales
+from .steps import CarryCacheScales, CarryInputScales, FitHead, MeasureCacheScales, RotateResidual, Step
 from .weights import choose_grid, choose_treatments, unfoldable_pre_scales
 
 
@@ -51,7 +51,14 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
         measures_inputs=chooser.measures(options.activations),
         measures_cache=chooser.measures(options.kv_cache),
     )
-    output = Output(source=source, target=target, scheme=scheme, grid=grid, treatments=treatments)
+    output = Output(
+        source=source,
+        target=target,
+        scheme=scheme,
+        grid=grid,
+        treatments=treatments,
+        transformed_tables=_transformed_tables(source, steps),
+    )
     plan = Plan(
         preset=preset, options=options, effort=effort, output=output, steps=steps, multiplied=frozenset(multiplied)
     )
@@ -61,6 +68,14 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
         scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
         source.checkpoint.check_companions()
     return replace(plan, notes=(*chooser.notes, *plan_notes(plan)))
+
+
+def _transformed_tables(source: Source, steps: tuple[Step, ...]) -> frozenset[str]:
+    if any(isinstance(step, RotateResidual) for step in steps):
+        return frozenset(source.tables)
+    if any(isinstance(step, FitHead) for step in steps):
+        return frozenset(source.tables.keys() - {source.architecture.names.embedding})
+    return frozenset()
 
 
 def with_fp16_cache(plan: Plan, harm: str) -> Plan:

@@ -47,8 +47,8 @@ def inspected(result: Inspection) -> Iterator[str]:
         yield _row("projections", _tally(conversion["treatments"]))
         yield from (f"  - {note}" for note in conversion["notes"])
         yield from _next(command("convert", source, "-o", "OUT", *result["options"]))
-    elif result["format"] == "float" and result["scheme"]:
-        yield from _next(command("quantize", source, "-o", "OUT", "--weights", "int8") + "    # or int4, fp8")
+    elif result["quantize_options"]:
+        yield from _next(command("quantize", source, "-o", "OUT", *result["quantize_options"]))
     else:
         yield ""
         yield f"Converting would be refused: {result['refused']}"
