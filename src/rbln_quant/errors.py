@@ -1,6 +1,8 @@
 """The errors that users are meant to read. Each names what was found, the cause and the way out."""
 
+import errno
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
@@ -50,16 +52,36 @@ def check_count(option: str, value: object, least: int = 1) -> None:
         raise UsageError(f"{option} must be a whole number from {least} to 2**62, not {value!r}.")
 
 
+def _path_trouble(error: Exception, arguments: Iterable[object]) -> str | None:
+    """What is wrong with a path, if that is the cause of an error that pathlib or a library raised."""
+    names = [os.fspath(value) for value in arguments if isinstance(value, str | os.PathLike)]
+    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):
+        return f"{error}. Remove the link, or give another path."
+    if isinstance(error, OSError) and error.errno == errno.ELOOP:
+        return f"{error.filename} is a loop of links. Remove the link, or give another path."
+    if isinstance(error, RuntimeError) and "home directory" in str(error):
+        subject = some(name for name in names if "~" in name) or "A path"
+        return f"{subject} starts with a ~ that names no user's home folder. Give its absolute path."
+    undecoded = [name for name in names if any("\udc80" <= letter <= "\udcff" for letter in name)]
+    if undecoded and not isinstance(error, OSError):
+        return f"{os.fsencode(undecoded[0])!r} is not UTF-8, which a library needs ({error}). Rename it."
+    return None
+
+
 def explained(function: Callable[P, T]) -> Callable[P, T]:
-    """Report what the operating system refuses as one of our errors."""
+    """Report what the operating system refuses, and a path that cannot be used, as one of our errors."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return function(*args, **kwargs)
-        except BrokenPipeError:
+        except (BrokenPipeError, RblnQuantError):
             raise
-        except OSError as error:
+        except Exception as error:
+            if trouble := _path_trouble(error, [*args, *kwargs.values()]):
+                raise RblnQuantError(trouble) from error
+            if not isinstance(error, OSError):
+                raise
             subject = f"{error.filename}: " if error.filename else ""
             raise RblnQuantError(
                 f"{subject}{error.strerror or error}. Check the path, its permissions and the disk's free space."

@@ -96,7 +96,7 @@ def test_a_kill_between_the_two_renames_loses_nothing(cli, out):
 
 
 def test_a_second_run_on_one_output_is_refused(cli, out):
-    with Staging(out).held(resumable=True):
+    with Staging(out).held(overwrite=False):
         assert "Another run" in cli("convert", MODEL, "-o", out).stderr
         assert Staging(out).root.exists()
 

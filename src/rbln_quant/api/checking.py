@@ -1,12 +1,12 @@
 """The functions that describe, run, score and report on a model."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 from ..errors import RblnQuantError
 from ..formats.checkpoint import Checkpoint
 from ..formats.describe import describe
+from ..formats.files import local_path, write_whole
 from ..formats.manifest import EVALUATION, local_manifest, read_manifest, target_of, write_json
 from ..formats.producers import SETTINGS_FILES
 from ..formats.repository import open_repository
@@ -119,7 +119,7 @@ def generate(options: GenerateOptions) -> Generation:
 @command(ReportOptions)
 def report(options: ReportOptions) -> Report:
     """Write one self-contained HTML page on a folder that rbln-quant wrote."""
-    folder, page = Path(options.checkpoint).expanduser(), Path(options.output).expanduser()
+    folder, page = local_path(options.checkpoint), local_path(options.output)
     manifest = local_manifest(folder)
     if not manifest or not manifest["quantization"]:
         raise RblnQuantError(
@@ -132,5 +132,5 @@ def report(options: ReportOptions) -> Report:
     evaluation = cast(Evaluation, files.json(EVALUATION)) if files.exists(EVALUATION) else None
     html = render(str(options.checkpoint), manifest, evaluation)
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(html, encoding="utf-8", errors="replace")
+    write_whole(page, html)
     return Report(output=str(page), url=page.resolve().as_uri(), verdict=verdict(manifest, evaluation)[1])

@@ -5,6 +5,7 @@ from pathlib import Path
 from ..compiler.rules import rbln_config, resolve
 from ..errors import RblnQuantError
 from ..formats.describe import describe
+from ..formats.files import local_path
 from ..formats.producers import SETTINGS_FILES
 from ..formats.publishing import check_push, push
 from ..formats.staging import check_output
@@ -36,7 +37,7 @@ def calibrate_scales(options: CalibrateOptions) -> Written:
 
 
 def _write(preset: Preset, options: WriteOptions) -> Written:
-    job, machine, folder = options.part(JobOptions), options.part(MachineOptions), Path(options.output).expanduser()
+    job, machine, folder = options.part(JobOptions), options.part(MachineOptions), local_path(options.output)
     checkpoint = open_model(options.source, options)
     plan = make_plan(describe(checkpoint), preset, job)
     check_output(folder, checkpoint.folder.path if checkpoint.local else None, options.overwrite)
@@ -51,7 +52,9 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
     manifest, leads = run_pipeline(
         plan, folder, overwrite=options.overwrite, device=machine.device, memory=machine.memory
     )
-    pushed = push(folder, options.push_to_hub, public=options.public) if options.push_to_hub and leads else None
+    pushed = None
+    if options.push_to_hub and leads:
+        pushed = push(folder, options.push_to_hub, public=options.public, overwrite=options.overwrite)
     return {
         "output": str(folder),
         "export_call": _export_call(plan, folder),

@@ -9,9 +9,11 @@ from ..families.refusals import class_in
 from ..formats.as_saved import check_loads_as_saved
 from ..formats.checkpoint import CARD, Checkpoint
 from ..formats.describe import Source, describe, identify
+from ..formats.kept import KeptFolder
 from ..formats.manifest import EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
 from ..formats.output import read_output
 from ..formats.staging import Staging, check_output
+from ..formats.watching import SourceWatch
 from ..options.commands import CompileOptions
 from ..options.declaration import as_flags
 from ..options.groups import GraphOptions
@@ -146,25 +148,34 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
 
 
 def _export(checkpoint: Checkpoint, output: Path, *, interpreter: Interpreter, export: Export, overwrite: bool) -> None:
-    staging, origin = Staging(output), checkpoint.folder
-    with staging.held(resumable=False):
-        folder = staging.root / "compiled"
-        shutil.rmtree(folder, ignore_errors=True)
-        interpreter.run("export", {**export, "output": str(folder)}, scratch=staging.root, show_output=True)
-        if not (folder / COMPILED_MARKER).exists() or not any(folder.rglob(COMPILED_FILES)):
-            raise SdkError("The SDK finished without writing a compiled model. Check that rebel-compiler is intact.")
-        # The vendor derives generation_config.json from config.json, losing extra EOS ids and sampling defaults.
-        checkpoint.copy_companions(folder)
-        for file in filter(origin.exists, (CARD, EVALUATION)):
-            shutil.copyfile(origin.path / file, folder / file)
-        of_float_model: dict[str, object] = {
-            "format_version": FORMAT_VERSION,
-            "quantization": None,
-            "source": {"name": origin.name, "revision": origin.revision, "format": "float"},
-            "recipe": {},
-            "layers": {},
-            "notes": [],
-        }
-        compiled = {"sdk": interpreter.version, "options": export["options"]}
-        write_json(folder / MANIFEST, {**(read_manifest(origin) or of_float_model), "compiled": compiled})
-        staging.publish(folder, overwrite)
+    staging, watch = Staging(output), SourceWatch(checkpoint)
+    with staging.held(overwrite=overwrite), watch.blamed():
+        copied = [checkpoint.folder.stamp(file) for file in (CARD, EVALUATION)]
+        job = [export, str(interpreter.python), interpreter.version, watch.stamps(companions=True), copied]
+        kept = KeptFolder(staging, job)
+        if not kept.resume():
+            interpreter.run("export", {**export, "output": str(kept.path)}, scratch=kept.root, show_output=True)
+            _complete(kept.path, checkpoint, {"sdk": interpreter.version, "options": export["options"]})
+            watch.check()
+            kept.seal()
+        staging.publish(kept.path, overwrite)
+
+
+def _complete(folder: Path, checkpoint: Checkpoint, compiled: dict[str, object]) -> None:
+    """Check what the SDK wrote, and add the files that it leaves out."""
+    origin = checkpoint.folder
+    if not (folder / COMPILED_MARKER).exists() or not any(folder.rglob(COMPILED_FILES)):
+        raise SdkError("The SDK finished without writing a compiled model. Check that rebel-compiler is intact.")
+    # The vendor derives generation_config.json from config.json, losing extra EOS ids and sampling defaults.
+    checkpoint.copy_companions(folder)
+    for file in filter(origin.exists, (CARD, EVALUATION)):
+        shutil.copyfile(origin.path / file, folder / file)
+    of_float_model: dict[str, object] = {
+        "format_version": FORMAT_VERSION,
+        "quantization": None,
+        "source": {"name": origin.name, "revision": origin.revision, "format": "float"},
+        "recipe": {},
+        "layers": {},
+        "notes": [],
+    }
+    write_json(folder / MANIFEST, {**(read_manifest(origin) or of_float_model), "compiled": compiled})

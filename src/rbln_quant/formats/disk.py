@@ -5,12 +5,13 @@ it only costs a copy and the memory of everything else. Direct transfers must be
 """
 
 import errno
+import mmap
 import os
 from pathlib import Path
 
 import numpy as np
 
-BLOCK = 4096
+BLOCK = max(4096, mmap.PAGESIZE)  # the cache writes whole pages back, over any direct write that shares one
 LARGE_PIECE = 1 << 19
 LARGE_FILE = 1 << 27  # a smaller file is probably in the cache already
 _DIRECT = getattr(os, "O_DIRECT", 0)
@@ -59,7 +60,7 @@ def _write(path: Path, flags: int, data: np.ndarray, offset: int) -> None:
 def write_bytes(path: Path, offset: int, data: np.ndarray) -> None:
     """Into an existing file. A block that pieces share always goes through the cache, so threads never clash."""
     first, last = -offset % BLOCK, len(data) - (offset + len(data)) % BLOCK
-    if _DIRECT and len(data) >= LARGE_PIECE:
+    if _DIRECT and len(data) >= LARGE_PIECE and first < last:
         blocks = _aligned(last - first)
         blocks[:] = data[first:last]
         try:

@@ -7,6 +7,7 @@ from typing import cast
 from ..errors import RblnQuantError
 from ..results import Manifest
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target_for
+from .files import write_whole
 from .repository import Folder
 
 MANIFEST = "rbln_quant.json"
@@ -45,4 +46,4 @@ def target_of(manifest: Manifest) -> Target:
 
 
 def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    write_whole(path, json.dumps(value, indent=2) + "\n")

@@ -6,9 +6,16 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from ..errors import RblnQuantError
+from .files import local_path
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+
+Stamp = tuple[int, int, int, int]  # size, mtime, inode and ctime: a copy can keep the first two, but not the others
 
 # Kimi-K2's index, among the largest published, is about 12 MB.
 MAX_JSON_BYTES = 100_000_000
@@ -45,6 +52,21 @@ class Folder:
     def __init__(self, path: Path, name: str, revision: str | None = None) -> None:
         self.path, self.name, self.revision = path, name, revision
         self.files = [entry.name for entry in sorted(path.iterdir()) if not entry.is_dir()]
+        self._stamps: dict[str, Stamp | None] = {}
+
+    def stamp(self, file: str) -> Stamp | None:
+        """None for a file that is not there."""
+        try:
+            status = (self.path / file).stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+
+    def first_stamp(self, file: str) -> Stamp | None:
+        """The file's stamp when it was first looked at."""
+        if file not in self._stamps:
+            self._stamps[file] = self.stamp(file)
+        return self._stamps[file]
 
     def where(self, file: str) -> str:
         return str(self.path / file)
@@ -57,9 +79,11 @@ class Folder:
         return sorted(path.relative_to(self.path).as_posix() for path in paths if not path.is_dir())
 
     def size(self, file: str) -> int:
+        self.first_stamp(file)
         return (self.path / file).stat().st_size
 
     def read(self, file: str, start: int, length: int) -> bytes:
+        self.first_stamp(file)
         with (self.path / file).open("rb") as handle:
             return os.pread(handle.fileno(), length, start)
 
@@ -112,14 +136,28 @@ def hub_errors(repo: str) -> Iterator[None]:
         ) from None
 
 
+def model_info(repo: str, revision: str | None = None) -> "ModelInfo":
+    """`HfApi.model_info` with file sizes, but waiting and trying again when the Hub is busy."""
+    from huggingface_hub import ModelInfo, constants
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, validate_repo_id
+
+    validate_repo_id(repo)
+    url = f"{constants.ENDPOINT}/api/models/{repo}"
+    if revision is not None:
+        url += f"/revision/{quote(revision, safe='')}"
+    response = http_backoff(
+        "GET", url, params={"blobs": True}, headers=build_hf_headers(), timeout=30, retry_on_exceptions=()
+    )
+    hf_raise_for_status(response)
+    return ModelInfo(**response.json())
+
+
 class HubRepository(Folder):
     """One commit of a Hub repository. Reads are range requests until `download` is called."""
 
     def __init__(self, repo: str, revision: str | None, cache_dir: str | Path | None) -> None:
-        from huggingface_hub import HfApi
-
         with hub_errors(repo):
-            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=30)
+            info = model_info(repo, revision)
         self.name, self.revision = repo, info.sha
         self._asked, self._cache_dir = revision, cache_dir
         self._sizes = {entry.rfilename: entry.size for entry in info.siblings or []}
@@ -144,17 +182,18 @@ class HubRepository(Folder):
 
         if self._sizes[file] is None:
             with hub_errors(self.name):
-                self._sizes[file] = get_hf_file_metadata(self._url(file)).size
+                self._sizes[file] = get_hf_file_metadata(self._url(file), retry_on_errors=True).size
         return self._sizes[file] or 0
 
     def read(self, file: str, start: int, length: int) -> bytes:
-        from huggingface_hub import get_session
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
         if not length:
             return b""
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
-        request = get_session().stream("GET", self._url(file), headers=headers, follow_redirects=True, timeout=60)
+        request = http_stream_backoff(
+            "GET", self._url(file), headers=headers, follow_redirects=True, timeout=60, retry_on_exceptions=()
+        )
         with hub_errors(self.name), request as response:
             hf_raise_for_status(response)
             skip = 0 if response.status_code == 206 else start  # a mirror may ignore the range
@@ -184,9 +223,11 @@ def open_repository(
     local_files_only: bool = False,
 ) -> Folder:
     """A folder, the folder around a file, or else a Hub id."""
-    name, path = str(source), Path(source).expanduser()
+    name, path = str(source), local_path(source)
     if path.exists():
         return Folder(path if path.is_dir() else path.parent, name)
+    if path.is_symlink():
+        raise RblnQuantError(f"{name} is a link to nothing, or a loop of links. Give the folder's real path.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) or name.endswith(".safetensors"):
         raise RblnQuantError(f"{name} does not exist. Give a folder, a .safetensors file or a Hub id (owner/name).")
 

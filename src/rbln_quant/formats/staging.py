@@ -1,36 +1,66 @@
-"""A folder that appears whole or not at all: built beside its target, synced, then renamed."""
+"""A folder that appears whole or not at all: built in a hidden work folder, synced, then renamed."""
 
+import errno
 import fcntl
 import os
+import re
+import secrets
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from ..errors import RblnQuantError, ResumableError
-from .manifest import local_manifest
+from ..errors import RblnQuantError, ResumableError, some
+from ..progress import log
+from .files import sync
+from .filling import MOVES, REPLACED, fill, undo_fill
+from .manifest import MANIFEST, local_manifest
+
+_INSIDE = ".rbln-quant.partial"
+NOT_CONTENT = (_INSIDE, "lost+found")  # a freshly formatted volume holds the second
+_DISCARDED = "discarded.work"
+_JOB_NAME = re.compile(r"[0-9a-f]{20}")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+def _content(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.name not in NOT_CONTENT)
+
+
+def _is_writable(folder: Path) -> bool:
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
+def _is_mount(folder: Path) -> bool:
+    """`ismount` misses a bind mount within one disk, but Linux refuses a rename out of one before seeking the file."""
+    absent = f".absent-{secrets.token_hex(8)}"
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        (folder / absent).rename(folder.parent / absent)
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return True
+    return os.path.ismount(folder)
 
 
 def check_output(output: Path, source: Path | None, overwrite: bool) -> None:
     """Refuse an output that would touch the source, or replace something that this tool did not write."""
+    with suppress(FileNotFoundError):
+        output.stat()  # which reports a loop of links
     target = output.resolve()
     if source and (target.is_relative_to(source.resolve()) or source.resolve().is_relative_to(target)):
         raise RblnQuantError(f"{output} is, holds or lies inside the source {source}. Choose another output folder.")
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    if target.is_dir() and not _is_writable(target):
+        raise RblnQuantError(f"{output} cannot be written to. Change its permissions, or choose another output folder.")
+    if not target.exists() or (target.is_dir() and not _content(target)):
+        return
+    if (Staging(target).root / MOVES).exists():  # an interrupted fill, which is undone and checked under the lock
         return
     if local_manifest(target) is None:
+        found = f" (it holds {some(path.name for path in _content(target))})" if target.is_dir() else ""
         raise RblnQuantError(
-            f"{output} already exists and rbln-quant did not write it, so not even --overwrite replaces it. "
+            f"{output} already exists and rbln-quant did not write it{found}, so not even --overwrite replaces it. "
             "Choose another output folder, or remove it yourself."
         )
     if not overwrite:
@@ -38,24 +68,49 @@ def check_output(output: Path, source: Path | None, overwrite: bool) -> None:
 
 
 class Staging:
-    """The hidden work folder of one output, `.NAME.partial`."""
+    """The hidden work folder of one output: `.NAME.partial` beside it, or one inside it if it cannot be renamed.
+
+    Each job works in a subfolder named by its digest. Nothing else that is found in the work folder is deleted.
+    """
 
     def __init__(self, output: Path) -> None:
         self.output = output.resolve()
-        self.root = self.output.with_name(f".{self.output.name}.partial")
+        self.root = self.output.parent / f".{self.output.name}.partial"
+        if self.output.is_dir():
+            inside = self.output / _INSIDE
+            if inside.exists() or _is_mount(self.output) or not _is_writable(self.output.parent):
+                self.root = inside
         self._previous = self.root / "previous"
 
+    def jobs(self) -> list[Path]:
+        named = (path for path in self.root.iterdir() if _JOB_NAME.fullmatch(path.name))
+        return [path for path in named if path.is_dir() and not path.is_symlink()]
+
     def _lock(self) -> IO:
+        if self.root.is_symlink() or self.root.is_file():
+            raise RblnQuantError(
+                f"{self.root} is a link or a file, where rbln-quant keeps its work on {self.output}. "
+                "Move it away, or choose another output folder."
+            )
+        # The work on a private folder is private too.
+        mode = stat.S_IMODE(self.output.stat().st_mode) | stat.S_IRWXU if self.output.is_dir() else 0o777
         while True:
-            self.root.mkdir(parents=True, exist_ok=True)
+            self.root.mkdir(mode, parents=True, exist_ok=True)
             try:
                 lock = (self.root / "lock").open("a")
             except FileNotFoundError:
+                if (self.root / "lock").is_symlink():
+                    raise
                 continue
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            except OSError as error:
+                if error.errno in _NO_LOCKS:
+                    log.warning("The file system of %s has no locks: do not aim a second run at it.", self.output)
+                    return lock
                 lock.close()
+                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                    raise
                 raise RblnQuantError(
                     f"Another run is writing {self.output}. Wait for it, or choose another output folder."
                 ) from None
@@ -64,33 +119,81 @@ class Staging:
             lock.close()
 
     @contextmanager
-    def held(self, resumable: bool) -> Iterator[None]:
-        """Keep other runs out. The work folder is removed afterwards, unless a later run could continue from it."""
-        with self._lock():
-            self._restore()
-            keep = False
-            try:
-                yield
-            except BaseException as error:
-                refused = isinstance(error, RblnQuantError) and not isinstance(error, ResumableError)
-                keep = resumable and not refused and any(self.root.rglob("*.safetensors"))
-                raise
-            finally:
-                self._restore()
-                if not keep:
-                    shutil.rmtree(self.root, ignore_errors=True)
+    def held(self, *, overwrite: bool) -> Iterator[None]:
+        """Keep other runs out. The work is removed afterwards, unless a later run could continue from it."""
+        try:
+            with self._lock():
+                keep = True
+                try:
+                    self._recover()
+                    check_output(self.output, None, overwrite)
+                    try:
+                        yield
+                    except RblnQuantError as error:
+                        keep = isinstance(error, ResumableError)
+                        raise
+                    keep = False
+                finally:
+                    self._recover()
+                    self._clear(keep)
+        finally:
+            with suppress(OSError):  # it is not empty
+                self.root.rmdir()
 
-    def _restore(self) -> None:
-        """Put back an output that was moved aside for a replacement that never arrived."""
-        if self._previous.exists() and not self.output.exists():
+    def _clear(self, keep: bool) -> None:
+        for job in self.jobs():
+            if not (keep and any(job.glob("records/*"))):
+                shutil.rmtree(job, ignore_errors=True)
+        lock = self.root / "lock"
+        if not self.jobs() and lock.is_file() and not lock.stat().st_size:
+            lock.unlink()
+
+    def _recover(self) -> None:
+        """Put back an output whose replacement never arrived, and remove one whose replacement did."""
+        undo_fill(self.output, self.root)
+        for name in (REPLACED, _DISCARDED):
+            shutil.rmtree(self.root / name, ignore_errors=True)
+        if not (self._previous / MANIFEST).exists():
+            return
+        if not self.output.exists() or (self.output.is_dir() and not any(self.output.iterdir())):
             self._previous.rename(self.output)
+        elif (self.output / MANIFEST).exists():
+            # Renamed first, so that what a kill leaves of it is never taken for an output.
+            (self.root / _DISCARDED).mkdir(exist_ok=True)
+            self._previous.rename(self.root / _DISCARDED / secrets.token_hex(8))
+            sync(self.root)
+            shutil.rmtree(self.root / _DISCARDED, ignore_errors=True)
 
     def publish(self, folder: Path, overwrite: bool) -> None:
-        for path in [*folder.rglob("*"), folder]:
-            sync(path)
-        check_output(self.output, None, overwrite)
+        """Make `folder`, which lies in a job's subfolder, the output. If that fails, the job's work is kept."""
+        kept = f"The finished work is kept in {self.root}: clear the way, and the same command publishes it."
+        try:
+            for path in [*folder.rglob("*"), folder]:
+                sync(path)
+            self._recover()
+            check_output(self.output, None, overwrite)
+            self._move(folder)
+        except RblnQuantError as error:
+            raise ResumableError(f"{error} {kept}") from None
+        except OSError as error:
+            raise ResumableError(f"{self.output} could not be published ({error}). {kept}") from error
+
+    def _must_stay(self) -> bool:
+        """Renaming would fail, change the folder's owner, or leave the user's shell in a deleted folder."""
+        if self.root.parent == self.output or self.output.stat().st_uid != os.geteuid():
+            return True
+        try:
+            return Path.cwd() == self.output
+        except FileNotFoundError:
+            return False
+
+    def _move(self, folder: Path) -> None:
         if self.output.exists():
-            shutil.rmtree(self._previous, ignore_errors=True)
+            old = _content(self.output)
+            if not old or self._must_stay():
+                fill(self.output, folder, old=old, root=self.root)
+                return
+            shutil.copymode(self.output, folder)
             self.output.rename(self._previous)
         folder.rename(self.output)
         sync(self.output.parent)

@@ -7,31 +7,52 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..errors import RblnQuantError
 from ..families import Shape
+from .checksums import Piece, Receipt, checksum, receipt_for
 from .disk import write_bytes
 from .header import lay_out
 from .reader import DTYPES
 
 
+def _check_finite(name: str, stored: Tensor) -> None:
+    if not stored.numel():
+        return
+    extremes = torch.aminmax(stored.float() if stored.element_size() == 1 else stored)  # a NaN reaches both
+    if not all(extreme.isfinite() for extreme in extremes):
+        raise RblnQuantError(
+            f"{name} would hold a value that is not finite as {str(stored.dtype).removeprefix('torch.')}, whose "
+            f"largest is {torch.finfo(stored.dtype).max:g}. Check this tensor and its scales in the source: "
+            "download or export the model again if they are damaged."
+        )
+
+
 class ShardWriter:
-    """The header goes first, from the plan; each piece is then written straight to its place."""
+    """The header goes first, from the plan; each piece is then hashed and written straight to its place."""
 
     def __init__(self, path: Path, tensors: Mapping[str, tuple[str, Shape]]) -> None:
         header, self._places = lay_out(path.name, tensors)
-        self._path, self._size = path, sum(place.size for place in self._places.values())
-        self._written: list[int] = []
+        self._path = path
+        self._size = len(header) + sum(place.size for place in self._places.values())
+        self._pieces: list[Piece] = [(0, len(header), checksum(header))]
         path.write_bytes(header)
-        os.truncate(path, len(header) + self._size)
+        os.truncate(path, self._size)
 
     def put(self, name: str, values: Tensor, first_row: int = 0) -> None:
+        """Codes and half-precision values that are stored as they come have been checked by whoever read them."""
         place = self._places[name]
-        data = values.to("cpu", DTYPES[place.dtype]).contiguous().reshape(-1).view(torch.uint8).numpy()
+        stored = values.to("cpu", DTYPES[place.dtype]).contiguous().reshape(-1)
+        if stored.is_floating_point() and (stored.dtype != values.dtype or stored.dtype == torch.float32):
+            _check_finite(name, stored)
+        data = stored.view(torch.uint8).numpy()
         skip = first_row * place.size // place.shape[0] if first_row else 0
         if skip + len(data) > place.size:
             raise AssertionError(f"{name} overruns its place in the shard")
+        self._pieces.append((place.offset + skip, len(data), checksum(data)))
         write_bytes(self._path, place.offset + skip, data)
-        self._written.append(len(data))
 
-    def check_complete(self) -> None:
-        if sum(self._written) != self._size:
+    def receipt(self) -> Receipt:
+        """The checksums of the file, which must be complete."""
+        if sum(size for _, size, _ in self._pieces) != self._size:
             raise AssertionError(f"{self._path} was not written in full")
+        return receipt_for(self._path, self._pieces)

@@ -2,26 +2,29 @@
 
 Below the staging folder, in a folder named by the job's fingerprint:
 
-    output/    finished shards          records/   each finished shard's part of the manifest
+    output/    finished shards          records/   each shard's checksums and part of the manifest
     states/    calibration state        scratch/   files still being written, and spilled batches
 """
 
-import hashlib
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ..errors import RblnQuantError, ResumableError, some
+from ..formats.checksums import digest, is_intact, read_sealed, sealed
+from ..formats.files import sync, write_whole
 from ..formats.header import read_header
 from ..formats.output import Output
 from ..formats.reader import read_tensor
 from ..formats.repository import Folder
-from ..formats.staging import Staging, sync
+from ..formats.staging import Staging
+from ..formats.watching import SourceWatch
 from ..formats.writer import ShardWriter
 from ..planning import Plan
+from ..progress import log
 from ..results import BlockRecord
 from ..version import __version__
 
@@ -41,44 +44,74 @@ def fingerprint(plan: Plan, data: object) -> dict[str, str]:
     source = [files, checkpoint.config, plan.source.producer.settings, places]
     recipe = [plan.recipe(), [step.record() for step in plan.steps]]
     parts = {"source": source, "recipe": recipe, "data": data, "release of rbln-quant": __version__}
-    return {name: _digest(value) for name, value in parts.items()}
+    return {name: digest(value) for name, value in parts.items()}
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 class Journal:
     """Shards are synced and recorded on a background thread, while the next one is computed."""
 
-    def __init__(self, staging: Staging, output: Output, *, job: dict[str, str], rank: int) -> None:
+    def __init__(self, staging: Staging, output: Output, *, job: dict[str, str], rank: int, watch: SourceWatch) -> None:
         self._staging = staging
+        self._watch = watch
         self._planned = output
         self._job = job
         self._rank = rank
-        self.root = staging.root / _digest(job)
+        self.root = staging.root / digest(job)
         self.output, self.states = self.root / "output", self.root / "states"
         self.scratch = self.root / "scratch" / str(rank)
         self._thread = ThreadPoolExecutor(1)
         self._pending: list[Future] = []
 
     def start(self, ranks: int) -> list[str]:
-        """For rank 0: clear away other jobs' work. Returns what had changed since them."""
+        """For rank 0: clear away other jobs' work, and any that is damaged. Returns what had changed since them."""
+        # Inodes are not in the folder's name, since each machine of a job may have its own copy of the source.
+        job = {**self._job, "source": digest([self._job["source"], self._watch.stamps(companions=False)])}
         changed = []
-        for other in self._staging.root.iterdir():
-            if other.is_dir() and other != self.root:
-                try:
-                    earlier = json.loads((other / _JOB).read_bytes())
-                except (OSError, ValueError):
-                    earlier = self._job
-                changed += [name for name, digest in self._job.items() if earlier.get(name) != digest]
-                shutil.rmtree(other)
+        for other in self._staging.jobs():
+            earlier = read_sealed(other / _JOB)
+            if earlier == job and other == self.root:
+                continue
+            if earlier:
+                changed += [name for name, value in job.items() if earlier.get(name) != value]
+            elif other == self.root:
+                log.warning("Redoing damaged work: all of it, since %s is unreadable.", other / _JOB)
+            shutil.rmtree(other)
         shutil.rmtree(self.scratch.parent, ignore_errors=True)
         scratches = [self.scratch.parent / str(rank) for rank in range(ranks)]
         for folder in (self.output, self.states, self.root / "records", *scratches):
             folder.mkdir(parents=True, exist_ok=True)
-        (self.root / _JOB).write_text(json.dumps(self._job))
+        write_whole(self.root / _JOB, sealed(job))
+        self._drop_damaged()
         return changed
+
+    def _drop_damaged(self) -> None:
+        """Leave only files that match their records, so that every rank then finds the same work finished."""
+        work = {
+            self.output / self._planned.file(shard): self._record_path(shard) for shard in range(self._planned.shards)
+        }
+        for path in self.output.iterdir():
+            if path not in work:  # the small files are written afresh
+                _remove(path)
+        for path in self.states.iterdir():
+            work[path.with_suffix("")] = path.with_suffix(".json")
+        damaged = []
+        for path, record_path in work.items():
+            record = read_sealed(record_path)
+            if record and is_intact(path, record["receipt"]):
+                continue
+            if record_path.exists():
+                damaged.append(path.name)
+            _remove(record_path)
+            _remove(path)
+        if damaged:
+            log.warning("Redoing damaged work: %s.", some(damaged))
 
     def _record_path(self, shard: int) -> Path:
         return self.root / "records" / f"{shard}.json"
@@ -87,7 +120,14 @@ class Journal:
         return self._record_path(shard).exists() and (self.output / self._planned.file(shard)).exists()
 
     def records(self) -> list[BlockRecord]:
-        return [json.loads(self._record_path(shard).read_bytes()) for shard in range(self._planned.shards)]
+        """Every shard's record. A shard is read back only if something has touched it since it was written."""
+        records = []
+        for shard in range(self._planned.shards):
+            path, record = self.output / self._planned.file(shard), read_sealed(self._record_path(shard))
+            if not (record and is_intact(path, record["receipt"], trust_mtime=True)):
+                raise ResumableError(f"{path} or its record was damaged during the run. The same command redoes it.")
+            records.append(record["block"])
+        return records
 
     def _commit(self, *moves: tuple[Path, Path]) -> None:
         def move() -> None:
@@ -95,6 +135,7 @@ class Journal:
                 sync(written)
                 written.replace(place)
 
+        self._watch.check()
         self.flush(leave=2)
         self._pending.append(self._thread.submit(move))
 
@@ -112,9 +153,8 @@ class Journal:
         file, record = self._planned.file(shard), BlockRecord(layers={}, kv_cache={})
         writer = ShardWriter(self.scratch / file, self._planned.tensors(shard))
         yield writer, record
-        writer.check_complete()
         note = self.scratch / f"{shard}.json"
-        note.write_text(json.dumps(record))
+        note.write_text(sealed({"receipt": writer.receipt(), "block": record}))
         self._commit((self.scratch / file, self.output / file), (note, self._record_path(shard)))
 
     def _state_path(self, layer: int, rank: int) -> Path:
@@ -129,7 +169,9 @@ class Journal:
 
     def save_states(self, layer: int, streams: Mapping[str, "States"]) -> None:
         """Call once every rank has flushed the layer before, whose states are the ones to fall back on."""
-        self._state_path(layer - 2, self._rank).unlink(missing_ok=True)
+        outdated = self._state_path(layer - 2, self._rank)
+        outdated.with_suffix(".json").unlink(missing_ok=True)
+        outdated.unlink(missing_ok=True)
         path = self.scratch / f"states-{layer}"
         shapes = {
             f"{name}.{i}": ("F32", shape) for name, states in streams.items() for i, shape in enumerate(states.shapes)
@@ -137,8 +179,16 @@ class Journal:
         writer = ShardWriter(path, shapes)
         for name, states in streams.items():
             for i, batch in enumerate(states):
-                writer.put(f"{name}.{i}", batch)
-        self._commit((path, self._state_path(layer, self._rank)))
+                try:
+                    writer.put(f"{name}.{i}", batch)
+                except RblnQuantError:
+                    raise RblnQuantError(
+                        f"The hidden states after layer {layer} are not finite, so nothing can be calibrated on them. "
+                        "Check that layer's weights and scales in the source."
+                    ) from None
+        note, place = path.with_suffix(".json"), self._state_path(layer, self._rank)
+        note.write_text(sealed({"receipt": writer.receipt()}))
+        self._commit((path, place), (note, place.with_suffix(".json")))
 
     def load_states(self, layer: int, streams: Mapping[str, "States"]) -> None:
         tensors = read_header(Folder(self.states, str(self.states)), self._state_path(layer, self._rank).name)

@@ -11,7 +11,8 @@ import torch
 from ..calibrate.transforms import OuterMaps
 from ..errors import RblnQuantError, ResumableError
 from ..formats.manifest import local_manifest
-from ..formats.staging import Staging, check_output
+from ..formats.staging import Staging
+from ..formats.watching import SourceWatch
 from ..planning import Plan
 from ..progress import log, track
 from ..results import Manifest
@@ -47,6 +48,7 @@ def run_pipeline(
 ) -> tuple[Manifest, bool]:
     """Write the output folder. Returns its manifest, and whether this process led the job."""
     staging, processor = Staging(folder), local_device(resolve_device(device))
+    watch = SourceWatch(plan.source.checkpoint)
     samples = None
     if plan.needs_data:
         from ..data.windows import load_samples  # which imports transformers
@@ -58,10 +60,10 @@ def run_pipeline(
         if samples and len(samples.sequences) < ranks.size:
             raise RblnQuantError(f"{ranks.size} ranks need at least as many samples: raise --samples.")
         if ranks.leads:
-            stack.enter_context(staging.held(resumable=True))
-            check_output(folder, None, overwrite)
+            stack.enter_context(staging.held(overwrite=overwrite))
+        stack.enter_context(watch.blamed())
         job = fingerprint(plan, data and {**data, "ranks": ranks.size, "device": processor.type})
-        journal = stack.enter_context(closing(Journal(staging, plan.output, job=job, rank=ranks.rank)))
+        journal = stack.enter_context(closing(Journal(staging, plan.output, job=job, rank=ranks.rank, watch=watch)))
         tokens = samples.tokens if samples else 0
         needs = estimate(plan, tokens=tokens, ranks=ranks.size, threads=thread_count(), max_memory=memory)
         if ranks.leads:
@@ -89,9 +91,10 @@ def run_pipeline(
         ranks.wait()
         if ranks.leads:
             finish(journal.output, plan, records=journal.records(), data=data)
+            watch.check()
             staging.publish(journal.output, overwrite)
         ranks.wait()
-    manifest = local_manifest(folder)
+    manifest = local_manifest(staging.output)
     assert manifest
     return manifest, ranks.leads
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..formats.checkpoint import CARD
 from ..formats.describe import Source
+from ..formats.files import write_whole
 from ..formats.manifest import target_of
 from ..results import Evaluation, Manifest, Origin
 from ..scheme import QuantizationConfig
@@ -98,4 +99,4 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
         f"## Quality\n\n{_quality(manifest, evaluation)}",
         "## Notes\n\n" + ("\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),
     ]
-    (folder / CARD).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    write_whole(folder / CARD, "\n\n".join(sections) + "\n")

@@ -9,6 +9,7 @@ from ..api.command import command
 from ..errors import RblnQuantError
 from ..formats.adapter import Finder
 from ..formats.checkpoint import CARD
+from ..formats.files import local_path
 from ..formats.manifest import EVALUATION, write_json
 from ..formats.staging import check_output
 from ..options.commands import RunOptions
@@ -53,14 +54,23 @@ def _stamp(step: Step) -> Path | None:
     if step.arguments.get("dry_run"):
         return None
     place = step.arguments.get("output") or (step.model if step.arguments.get("save") else None)
-    return Path(place).resolve().with_name(f".{Path(place).resolve().name}.{step.name}.json") if place else None
+    return Path(place).resolve().parent / f".{Path(place).resolve().name}.{step.name}.json" if place else None
 
 
 def _earlier(stamp: Path | None) -> dict[str, Any]:
     try:
-        return json.loads(stamp.read_bytes()) if stamp else {}
+        earlier = json.loads(stamp.read_bytes()) if stamp else {}
     except (FileNotFoundError, ValueError):
         return {}
+    return earlier if isinstance(earlier, dict) and isinstance(earlier.get("result"), dict) else {}
+
+
+def _write_stamp(stamp: Path, step: Step, result: object) -> None:
+    """The step's work is done, so a stamp that cannot be written, as beside a mounted volume, does not fail it."""
+    try:
+        write_json(stamp, {"fingerprint": _fingerprint(step), "result": result})
+    except OSError as error:
+        log.warning("%s could not be written (%s), so a later run cannot skip this step.", stamp, error.strerror)
 
 
 @command(RunOptions)
@@ -69,7 +79,7 @@ def run(options: RunOptions) -> RunResult:
 
     An output that an earlier run of a recipe wrote is replaced when it is out of date; any other needs `overwrite`.
     """
-    steps, overwrite = read_recipe(Path(options.recipe).expanduser()), options.overwrite
+    steps, overwrite = read_recipe(local_path(options.recipe)), options.overwrite
     done: list[StepResult] = []
     for step in steps:
         if _stamp(step) and step.name not in ("evaluate", "report"):
@@ -85,7 +95,7 @@ def run(options: RunOptions) -> RunResult:
         except RblnQuantError as error:
             raise type(error)(f"[{step.name}] {error}") from None
         if stamp and not skipped:
-            write_json(stamp, {"fingerprint": _fingerprint(step), "result": result})
+            _write_stamp(stamp, step, result)
         done.append({"step": step.name, "skipped": skipped, "result": result})
         if not result.get("passed", True):
             return {"passed": False, "steps": done}

@@ -1,0 +1,46 @@
+"""Paths as users type them, and small files that are whole or absent."""
+
+import errno
+import os
+import secrets
+import stat
+from pathlib import Path
+
+
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """Expand `~` as a shell does: `./~x` and `~nosuchuser` are plain names."""
+    return Path(os.path.expanduser(name))
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file in one step. A new file follows the umask; an existing one keeps its mode, and links to it."""
+    data = text.encode("utf-8", errors="replace")
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    draft = target.with_name(f".rbln-quant-{secrets.token_hex(6)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+            file.write(data)
+        sync(draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        if draft.exists():
+            draft.unlink()

@@ -1,0 +1,46 @@
+"""Notice a source that changes while it is being read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import RblnQuantError, ResumableError, some
+from .checkpoint import CONFIG, INDEX, Checkpoint
+from .manifest import MANIFEST
+from .producers import SETTINGS_FILES
+from .repository import Folder, Stamp
+
+
+def watched_files(checkpoint: Checkpoint) -> list[tuple[Folder, str]]:
+    """Every file that the output depends on, including those whose absence it depends on."""
+    files = [CONFIG, INDEX, MANIFEST, *SETTINGS_FILES, *checkpoint.shards, *checkpoint.companions]
+    return [(checkpoint.folder, file) for file in files]
+
+
+class SourceWatch:
+    """Compares each file with what it was when it was first read, which for a shard is when its header was."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._first = {(folder, file): folder.first_stamp(file) for folder, file in watched_files(checkpoint)}
+        self._companions = {(checkpoint.folder, file) for file in checkpoint.companions}
+
+    def stamps(self, *, companions: bool) -> list[Stamp | None]:
+        return [stamp for key, stamp in self._first.items() if companions or key not in self._companions]
+
+    def check(self) -> None:
+        changed = [(folder, file) for (folder, file), stamp in self._first.items() if folder.stamp(file) != stamp]
+        if changed:
+            # Companions are copied last, so the finished layers do not depend on them.
+            kind = ResumableError if self._companions.issuperset(changed) else RblnQuantError
+            raise kind(
+                f"{some(folder.where(file) for folder, file in changed)} changed during the run, so the output could "
+                "mix two models and was not published. Run the same command again once nothing writes to the source."
+            )
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A file that is swapped under a reader can cause any error, so report the swap instead."""
+        try:
+            yield
+        except Exception:
+            self.check()
+            raise
