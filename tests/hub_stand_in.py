@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.served = {}, {}, {}
+        self.failures = {}  # by a part of the path: the statuses that its next requests get
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,7 +30,23 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def fails(self):
+        for part, statuses in self.server.failures.items():
+            if part in self.path and statuses:
+                self.reply({}, statuses.pop(0))
+                return True
+        return False
+
+    def do_PUT(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.fails():
+            repo = re.fullmatch(r"/api/models/(.+)/settings", self.path)[1]
+            self.server.private[repo] = bool(asked.get("private")) or asked.get("visibility") == "private"
+            self.reply({})
+
     def do_GET(self):
+        if self.fails():
+            return None
         path, hub = self.path.split("?")[0], self.server
         if path == "/api/whoami-v2":
             return self.reply({"name": "me"})
@@ -58,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        if self.fails():
+            return None
         if self.path == "/api/validate-yaml":
             return self.reply({})
         if self.path == "/api/repos/create":

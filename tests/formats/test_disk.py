@@ -1,17 +1,21 @@
 """Direct transfers, at any offset and from several threads, against ordinary file access."""
 
 import errno
+import mmap
 import os
 import random
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 from support import CORPUS, contents
 
 import rbln_quant
 from rbln_quant.formats import decode, disk
+from rbln_quant.formats.writer import ShardWriter
 
 
 @pytest.fixture(params=["direct", "unsupported"])
@@ -50,3 +54,35 @@ def test_the_tile_size_changes_no_byte(name, small_thresholds, tmp_path, monkeyp
     monkeypatch.setattr(decode, "TILE_VALUES", 10_000)
     rbln_quant.convert(CORPUS / name, tmp_path / "tiled")
     assert contents(tmp_path / "whole") == contents(tmp_path / "tiled")
+
+
+@pytest.mark.skipif(not disk._DIRECT, reason="needs direct transfers")
+@pytest.mark.parametrize("page", [4096, 16384, 65536])
+def test_direct_and_buffered_writes_share_no_page(page, out, monkeypatch):
+    monkeypatch.setattr(mmap, "PAGESIZE", page)
+    module = runpy.run_path(disk.__file__)["write_bytes"].__globals__
+    pages = {0: set(), disk._DIRECT: set()}
+
+    def note(path, flags, data, offset):
+        if len(data):
+            pages[flags].update(range(offset // page, (offset + len(data) - 1) // page + 1))
+
+    module["_write"] = note
+    for start, stop in pairwise([0, 5000, 700_001, 1_400_832, 1_410_000, 2_100_000]):
+        module["write_bytes"](out, start, np.zeros(stop - start, np.uint8))
+    assert pages[disk._DIRECT] and not pages[disk._DIRECT] & pages[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("F16", torch.tensor([1.0, 1e5])),
+        ("F16", torch.tensor([1.0, -1e5], dtype=torch.bfloat16)),
+        ("BF16", torch.tensor([1.0, 3.4e38])),
+        ("F32", torch.tensor([1.0, float("nan")])),
+        ("F32", torch.tensor([1.0, 1e300], dtype=torch.float64)),
+    ],
+)
+def test_a_value_that_is_not_finite_is_never_written(dtype, values, out):
+    with pytest.raises(rbln_quant.RblnQuantError, match=r"norm\.weight .* not finite"):
+        ShardWriter(out, {"norm.weight": (dtype, (2,))}).put("norm.weight", values)

@@ -2,7 +2,11 @@
 
 import json
 import os
+import shlex
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import yaml
@@ -21,7 +25,9 @@ def hub(tmp_path):
         server.repos["them/model"] = server.repos["them/gated"] = contents(CORPUS / NAME) | extras
         settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": "hf_stand_in"}
         settings |= {"HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
-        server.run = lambda *words: process(*words, env=os.environ | settings, cwd=tmp_path)
+        settings |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        server.environment = os.environ | settings
+        server.run = lambda *words: process(*words, env=server.environment, cwd=tmp_path)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -81,3 +87,47 @@ def test_push_to_a_public_repository_must_be_asked_for(hub, out):
     assert not out.exists()
     assert hub.run(*words, "me/new", "--public").returncode == 0
     assert not hub.private["me/new"]
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.failures = {"/api/models/them": [503], ".safetensors": [429]}
+    assert hub.run("inspect", "them/model").returncode == 0
+    assert not any(hub.failures.values())
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "prefill.rbln", "q4/model.gguf"])
+def test_a_model_in_any_format_is_replaced_only_on_request(file, hub, out):
+    hub.repos["me/used"], hub.private["me/used"] = {file: b"x"}, True
+    result = hub.run("convert", CORPUS / "ct-fp8-kv", "-o", out, "--push-to-hub", "me/used")
+    assert (result.returncode, out.exists()) == (1, False)
+    assert file in result.stderr and "--overwrite" in result.stderr
+
+
+STALE = (
+    *("old.safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json", "prefill.rbln", "rbln_config.json"),
+    *("chat_template.json", "additional_chat_templates/tools.jinja", "rbln_quant_evaluation.json"),
+    *("quantize_config.json", "hf_quant_config.json", "quant_config.json", "recipe.yaml"),
+)
+UNRELATED = {"logo.png": b"mine", "results.json": b"{}"}
+
+
+def test_overwrite_leaves_nothing_of_the_old_model_and_public_opens_the_repository(hub, out):
+    hub.repos["me/used"], hub.private["me/used"] = dict.fromkeys(STALE, b"x") | UNRELATED, True
+    words = ["convert", CORPUS / "ct-fp8-kv", "-o", out, "--push-to-hub", "me/used", "--overwrite", "--public"]
+    hub.failures = {"/settings": [403]}
+    result = hub.run(*words)
+    assert result.returncode == 1 and "could not be made public" in result.stderr
+    assert hub.run(*words).returncode == 0
+    assert hub.repos["me/used"] == contents(out) | UNRELATED
+    assert not hub.private["me/used"]
+
+
+def test_the_suggested_retry_replaces_the_old_model(hub, out):
+    hub.repos["me/used"], hub.private["me/used"] = dict.fromkeys(STALE, b"x") | UNRELATED, True
+    hub.failures = {"/commit/": [403]}
+    result = hub.run("convert", CORPUS / "ct-fp8-kv", "-o", out, "--push-to-hub", "me/used", "--overwrite")
+    assert result.returncode == 1 and "is complete" in result.stderr
+    program, *words = shlex.split(result.stderr[result.stderr.index("hf upload") :])
+    subprocess.run([Path(sys.executable).with_name(program), *words], env=hub.environment, check=True, timeout=300)
+    assert hub.repos["me/used"] == contents(out) | UNRELATED
+    assert hub.private["me/used"]

@@ -201,3 +201,87 @@ def test_a_newer_manifest_is_refused_clearly(cli, out):
     manifest = out / "rbln_quant.json"
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
     assert "Upgrade rbln-quant" in cli("inspect", out).stderr
+
+
+def zero_the_end(path):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+DAMAGE = {"truncated": lambda path: os.truncate(path, path.stat().st_size // 2), "zeroed": zero_the_end}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("job", "pattern", "redone"),
+    [
+        ("rounding", "output/{shard}", [1, 3, 4]),
+        ("rounding", "records/1.json", [1, 3, 4]),
+        ("rounding", "job.json", [0, 1, 2, 3, 4]),
+        ("observing", "states/after-2-rank-0", [2, 3, 4]),
+        ("observing", "states/after-2-rank-0.json", [2, 3, 4]),
+        ("observing", "output/{shard}", [0, 1, 2, 3, 4]),
+    ],
+)
+def test_damaged_work_is_redone(job, pattern, redone, damage, deep, out, layers_read, caplog):
+    rbln_quant.quantize(deep, out.with_name("unbroken"), **JOBS[job])
+    layers_read.stop = 3
+    with pytest.raises(KeyboardInterrupt):
+        rbln_quant.quantize(deep, out, **JOBS[job])
+    shard = read_json(out.with_name("unbroken") / "model.safetensors.index.json")["weight_map"]
+    [file] = Staging(out).root.glob("*/" + pattern.format(shard=shard["model.layers.1.input_layernorm.weight"]))
+    DAMAGE[damage](file)
+    rbln_quant.quantize(deep, out, **JOBS[job])
+    assert layers_read == redone
+    assert "Redoing damaged work" in caplog.text
+    assert contents(out) == contents(out.with_name("unbroken"))
+
+
+def replace_unnoticeably(path):
+    """With a file of the same size and time."""
+    Path(shutil.copy2(path, path.with_name("twin"))).replace(path)
+
+
+def on_calling(monkeypatch, name, action):
+    """Do `action` the first time that the pipeline calls its function `name`."""
+    function, waiting = getattr(run, name), [action]
+
+    def call(*args, **kwargs):
+        if waiting:
+            waiting.pop()()
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(run, name, call)
+
+
+@pytest.mark.parametrize("moment", ["resolve_device", "read_planned_block", "finish"])
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_source_that_changes_during_the_run_is_refused(file, moment, cli, source, out, monkeypatch):
+    shutil.copytree(family_model("llama"), source)
+    on_calling(monkeypatch, moment, lambda: replace_unnoticeably(source / file))
+    result = cli("quantize", source, "-o", out, "--weights", "int8")
+    assert (result.exit_code, out.exists()) == (1, False)
+    assert f"{file} changed during the run" in result.stderr
+    assert cli("quantize", source, "-o", out, "--weights", "int8").exit_code == 0
+
+
+def test_a_source_that_was_replaced_between_runs_starts_afresh(deep, source, out, layers_read):
+    shutil.copytree(deep, source)
+    layers_read.stop = 3
+    with pytest.raises(KeyboardInterrupt):
+        rbln_quant.quantize(source, out, weights="int8")
+    replace_unnoticeably(source / "model.safetensors")
+    rbln_quant.quantize(source, out, weights="int8")
+    assert layers_read == [0, 1, 2, 3, 4]
+
+
+def test_a_refusal_at_publishing_keeps_the_work(cli, out, monkeypatch, layers_read):
+    out.mkdir()
+    on_calling(monkeypatch, "finish", (out / "notes.txt").touch)
+    result = cli("convert", MODEL, "-o", out)
+    assert result.exit_code == 1 and "notes.txt" in result.stderr and "work is kept" in result.stderr
+    assert cli("convert", MODEL, "-o", out).exit_code == 1
+    (out / "notes.txt").unlink()
+    layers_read.clear()
+    assert cli("convert", MODEL, "-o", out).exit_code == 0
+    assert (layers_read, list(out.parent.iterdir())) == ([], [out])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Expand `~` as a shell does: `./~x` and `~nosuchuser` are plain names."""
-    return Path(os.path.expanduser(name))
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def sync(path: Path) -> None:

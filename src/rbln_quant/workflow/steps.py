@@ -19,12 +19,17 @@ from ..version import __version__
 from .recipe_file import FUNCTIONS, Step, read_recipe
 
 
-def _state(path: Path, also: tuple[str, ...] = ()) -> list:
-    """The sizes and times of a file, or of a folder's files, less those that a later step rewrites."""
+def _state(path: Path, also: tuple[str, ...] = (), *, is_output: bool = False) -> list:
+    """The sizes and times of a file, or of a folder's files, less those that a later step rewrites.
+
+    An input's inodes count too, since a replacement can keep the size and the time.
+    """
     ignored = {CARD, EVALUATION} - set(also)
     inside = (f for f in sorted(path.rglob("*")) if f.name not in ignored and f.suffix != ".html")
-    files = [file for file in (inside if path.is_dir() else [path]) if file.is_file()]
-    return [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
+    files = [(file.name, file.stat()) for file in (inside if path.is_dir() else [path]) if file.is_file()]
+    if is_output:
+        return [[name, status.st_size, status.st_mtime_ns] for name, status in files]
+    return [[name, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns] for name, status in files]
 
 
 def _model_state(name: str, revision: str | None, step: Step) -> Any:
@@ -43,7 +48,7 @@ def _fingerprint(step: Step) -> str:
     if "data" in arguments:
         inputs.append(_state(Path(arguments["data"]), also=(CARD,)))
     if "output" in arguments:
-        inputs.append(_state(Path(arguments["output"])))
+        inputs.append(_state(Path(arguments["output"]), is_output=True))
     if arguments.get("save"):
         inputs.append((Path(step.model) / EVALUATION).exists())
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
