@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from hub_stand_in import COMMIT, Hub
-from support import CORPUS, contents, process, read_json, shards
+from support import CORPUS, TEXT, contents, process, read_json, shards
 
 import rbln_quant
 
@@ -131,3 +131,11 @@ def test_the_suggested_retry_replaces_the_old_model(hub, out):
     subprocess.run([Path(sys.executable).with_name(program), *words], env=hub.environment, check=True, timeout=300)
     assert hub.repos["me/used"] == contents(out) | UNRELATED
     assert hub.private["me/used"]
+
+
+@pytest.mark.parametrize("mistake", [["--data", "absent.txt"], ["--device", "gpu"]])
+@pytest.mark.parametrize("command", [["calibrate", "-o", "out"], ["evaluate", "--data", TEXT]])
+def test_a_mistyped_option_is_refused_before_the_download(command, mistake, hub):
+    result = hub.run(*command, "them/model", *mistake)
+    assert result.returncode == 1 and mistake[1] in result.stderr
+    assert sum(hub.served.values()) < 20_000

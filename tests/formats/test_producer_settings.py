@@ -300,3 +300,9 @@ def test_a_config_saved_again_by_transformers_needs_no_note(name, kind, source):
         config["quantization_config"] = loaded.to_dict()
 
     assert described(edited(name, source, config=save_again)).producer.notes() == []
+
+
+def test_a_note_on_a_setting_reaches_the_terminal_and_the_manifest(source, out, cli):
+    edited("ct-w8a8", source, config=lambda config: config["quantization_config"].update(trained_by="a team"))
+    assert "trained_by" in cli("convert", source, "-o", out).stderr
+    assert "trained_by" in (out / "rbln_quant.json").read_text()

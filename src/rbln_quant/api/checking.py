@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, cast
 
+from ..data.locating import check_data
 from ..errors import RblnQuantError
 from ..formats.checkpoint import Checkpoint
 from ..formats.describe import describe
@@ -10,7 +11,9 @@ from ..formats.files import local_path, write_whole
 from ..formats.manifest import EVALUATION, local_manifest, read_manifest, target_of, write_json
 from ..formats.producers import SETTINGS_FILES
 from ..formats.repository import open_repository
+from ..options.adapter import AdapterOptions
 from ..options.commands import EvaluateOptions, GenerateOptions, InspectOptions, LoadOptions, ReportOptions
+from ..options.declaration import as_flags
 from ..options.groups import HubOptions, JobOptions
 from ..planning.overview import overview
 from ..reporting.card import write_card
@@ -24,7 +27,12 @@ from .command import command, open_model
 @command(InspectOptions)
 def inspect(options: InspectOptions) -> Inspection:
     """A checkpoint's format, scheme, scales and size, and what `convert` would do with these options."""
-    return overview(open_model(options.source, options), options.part(JobOptions))
+    result = overview(open_model(options.source, options), options.part(JobOptions))
+    which_model = as_flags(options.part(AdapterOptions).changed() | options.part(HubOptions).changed())
+    result["options"] += which_model
+    if result["quantize_options"]:
+        result["quantize_options"] += which_model
+    return result
 
 
 @command(LoadOptions)
@@ -81,10 +89,13 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
             f"--save writes only into a local folder that rbln-quant wrote, which {options.checkpoint} is not."
         )
     reference = _open_reference(options, manifest)
+    check_data(str(options.data), options.data_column, options, scoring=True)
 
     from ..evaluation.scores import score
+    from ..runtime.device import resolve_device
     from ..runtime.loading import Runnable
 
+    resolve_device(options.device)
     model = Runnable.as_stored(checkpoint)
     scores = score(model, describe(reference.download(SETTINGS_FILES)) if reference else None, options)
     result: Evaluation = {
@@ -111,8 +122,10 @@ def generate(options: GenerateOptions) -> Generation:
     checkpoint = open_model(options.checkpoint, options)
 
     from ..compiler.generation import generate_text
+    from ..runtime.device import resolve_device
     from ..runtime.loading import Runnable
 
+    resolve_device(options.device)
     return generate_text(Runnable.as_stored(checkpoint), options)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..compiler.rules import rbln_config, resolve
+from ..data.locating import check_data
 from ..errors import RblnQuantError
 from ..formats.describe import describe
 from ..formats.files import local_path
@@ -14,6 +15,7 @@ from ..options.groups import GraphOptions, JobOptions, MachineOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, Preset, make_plan
 from ..reporting.usage import export_call
 from ..results import Written
+from ..scheme import QuantizationConfig
 from ..targets import SDKS, npu_for
 from .command import command, open_model
 
@@ -44,34 +46,39 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
     if checkpoint.adapter:
         check_output(folder, checkpoint.adapter.folder.path, options.overwrite)
     check_push(options.push_to_hub, public=options.public, overwrite=options.overwrite)
-    if not checkpoint.local:  # planned again, now that the scales' values can be read
-        plan = make_plan(describe(checkpoint.download(SETTINGS_FILES)), preset, job)
+    if plan.needs_data and job.data:
+        check_data(str(job.data), job.data_column, options)
 
     from ..pipeline.run import run_pipeline
+    from ..runtime.device import resolve_device
 
+    resolve_device(machine.device)
+    if not checkpoint.local:  # planned again, now that the scales' values can be read
+        plan = make_plan(describe(checkpoint.download(SETTINGS_FILES)), preset, job)
     manifest, leads = run_pipeline(
-        plan, folder, overwrite=options.overwrite, device=machine.device, memory=machine.memory
+        plan, folder, overwrite=options.overwrite, device=machine.device, memory=machine.memory, hub=options
     )
     pushed = None
     if options.push_to_hub and leads:
         pushed = push(folder, options.push_to_hub, public=options.public, overwrite=options.overwrite)
     return {
         "output": str(folder),
-        "export_call": _export_call(plan, folder),
+        "export_call": _export_call(plan, folder, QuantizationConfig.from_dict(manifest["quantization"])),
         "pushed": pushed,
         "experts": plan.source.architecture.has_experts,
         **manifest,
     }
 
 
-def _export_call(plan: Plan, folder: Path) -> str | None:
+def _export_call(plan: Plan, folder: Path, scheme: QuantizationConfig) -> str | None:
+    """`scheme` is the one that was written, whose cache may be other than was planned."""
     if plan.output.target.compile_obstacle:
         return None
     architecture, sdk = plan.source.architecture, SDKS[plan.output.target.sdk]
-    asked = GraphOptions(npu=plan.options.npu or npu_for(plan.scheme).example)
+    asked = GraphOptions(npu=plan.options.npu or npu_for(scheme).example)
     try:
-        graph, _ = resolve(asked, architecture, scheme=plan.scheme, sdk=sdk)
+        graph, _ = resolve(asked, architecture, scheme=scheme, sdk=sdk)
     except RblnQuantError:  # there are no valid defaults; `compile` says why
         return None
-    settings = rbln_config(graph, sdk, scheme=plan.scheme, model_type=architecture.model_type)
+    settings = rbln_config(graph, sdk, scheme=scheme, model_type=architecture.model_type)
     return export_call(str(folder), architecture.class_name, settings)

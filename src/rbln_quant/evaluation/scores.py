@@ -13,6 +13,7 @@ from ..data.tokenizer import added_tokens, load_tokenizer
 from ..data.windows import Samples, batched, scoring_windows
 from ..errors import RblnQuantError, some
 from ..formats.describe import Source
+from ..formats.plausibility import check_plausible
 from ..options.commands import EvaluateOptions
 from ..options.groups import DEFAULT_SEQ_LEN, HubOptions
 from ..results import Scores
@@ -103,6 +104,7 @@ def _score_embeddings(scores: Scores, streams: Streams, models: list[Source]) ->
 def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -> Scores:
     models = [model.source, reference] if reference else [model.source]
     _check_comparable(models, options)
+    suspect = check_plausible(reference) if reference else []
     has_logits = not any(source.architecture.headless for source in models)
     samples = _samples(models, options, with_special_tokens=not has_logits)
     batches = batched(samples.sequences)
@@ -125,4 +127,5 @@ def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -
             _score_logits(scores, streams, batches)
         if reference and any(source.embeds for source in models):
             _score_embeddings(scores, streams, models)
+    scores["notes"] += suspect
     return scores

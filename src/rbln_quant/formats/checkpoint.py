@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import RblnQuantError, some
 from ..targets import COMPILED_MARKER
-from .adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Finder, has_adapter
+from .adapter import ADAPTER_WEIGHTS, Adapter, Finder, has_adapter
 from .adapter_config import MERGE_WITH_PEFT
 from .companions import Overlay, companions_in
 from .header import FLOAT_DTYPES, TensorInfo, read_header
@@ -37,17 +37,6 @@ class Checkpoint:
     def local(self) -> bool:
         base = self.folder.base if isinstance(self.folder, Overlay) else self.folder
         return not isinstance(base, HubRepository)
-
-    def local_files(self, settings_files: tuple[str, ...] = ()) -> list[Path]:
-        """Every file whose content an output depends on, the adapter's included. Only for a local checkpoint."""
-        paths = [Path(self.folder.where(file)) for file in (CONFIG, *self._used_files(settings_files))]
-        if self.adapter:
-            paths += [self.adapter.folder.path / file for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
-        return paths
-
-    def _used_files(self, settings_files: tuple[str, ...]) -> list[str]:
-        optional = [file for file in (INDEX, CARD, MANIFEST, *settings_files) if self.folder.exists(file)]
-        return [*optional, *self.companions, *self.shards]
 
     @property
     def shards(self) -> list[str]:
@@ -87,7 +76,8 @@ class Checkpoint:
 
     def download(self, settings_files: tuple[str, ...] = ()) -> "Checkpoint":
         """The same checkpoint on the local disk, with only the files that are used."""
-        return replace(self, folder=self.folder.download(self._used_files(settings_files)))
+        optional = [file for file in (INDEX, CARD, MANIFEST, *settings_files) if self.folder.exists(file)]
+        return replace(self, folder=self.folder.download([*optional, *self.companions, *self.shards]))
 
     def numbers(self, tensor: TensorInfo) -> list[float]:
         """The values of a small float tensor."""

@@ -4,12 +4,9 @@ import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import xxhash
-
-if TYPE_CHECKING:
-    import numpy as np
 
 Piece = tuple[int, int, int]  # offset, size and checksum
 
@@ -29,9 +26,9 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def checksum(data: "bytes | np.ndarray") -> int:
+def checksum(data: bytes | memoryview) -> int:
     state = xxhash.xxh3_64()
-    state.update(data if isinstance(data, bytes) else data.data)  # which lets other threads run
+    state.update(data)  # which lets other threads run
     return state.intdigest()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatch
 
-from .repository import PICKLES, Folder
+from .repository import PICKLES, Folder, Stamp
 from .sentence_modules import read_sentence_modules
 
 # Copied to the output byte for byte. Patterns are matched in lower case.
@@ -59,6 +59,12 @@ class Overlay(Folder):
 
     def _holder(self, file: str) -> Folder:
         return self._adapter if file in self.taken else self.base
+
+    def stamp(self, file: str) -> Stamp | None:
+        return self._holder(file).stamp(file)
+
+    def first_stamp(self, file: str) -> Stamp | None:
+        return self._holder(file).first_stamp(file)
 
     def where(self, file: str) -> str:
         return self._holder(file).where(file)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import RblnQuantError, ResumableError, some
+from .adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .checkpoint import CONFIG, INDEX, Checkpoint
 from .manifest import MANIFEST
 from .producers import SETTINGS_FILES
@@ -13,7 +14,10 @@ from .repository import Folder, Stamp
 def watched_files(checkpoint: Checkpoint) -> list[tuple[Folder, str]]:
     """Every file that the output depends on, including those whose absence it depends on."""
     files = [CONFIG, INDEX, MANIFEST, *SETTINGS_FILES, *checkpoint.shards, *checkpoint.companions]
-    return [(checkpoint.folder, file) for file in files]
+    watched = [(checkpoint.folder, file) for file in files]
+    if checkpoint.adapter:
+        watched += [(checkpoint.adapter.folder, file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    return watched
 
 
 class SourceWatch:

@@ -48,7 +48,7 @@ class ShardWriter:
         skip = first_row * place.size // place.shape[0] if first_row else 0
         if skip + len(data) > place.size:
             raise AssertionError(f"{name} overruns its place in the shard")
-        self._pieces.append((place.offset + skip, len(data), checksum(data)))
+        self._pieces.append((place.offset + skip, len(data), checksum(data.data)))
         write_bytes(self._path, place.offset + skip, data)
 
     def receipt(self) -> Receipt:

@@ -9,7 +9,6 @@ from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
 from ..formats.tokenizer_files import write_companions
 from ..planning import Plan
 from ..planning.notes import cache_harm, weight_notes
-from ..planning.steps import Solve
 from ..reporting.card import origin_of, write_card
 from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
 from ..scheme import FITTED

@@ -13,6 +13,7 @@ from ..errors import RblnQuantError, ResumableError
 from ..formats.manifest import local_manifest
 from ..formats.staging import Staging
 from ..formats.watching import SourceWatch
+from ..options.groups import HubOptions
 from ..planning import Plan
 from ..progress import log, track
 from ..results import Manifest
@@ -24,6 +25,7 @@ from ..runtime.states import Store
 from .estimate import check_disk, estimate
 from .finish import finish
 from .journal import Journal, fingerprint
+from .preflight import preflight
 from .shards import thread_count, write_block, write_outer_shard
 
 if TYPE_CHECKING:
@@ -44,16 +46,13 @@ def _full_disk(folder: Path) -> Iterator[None]:
 
 
 def run_pipeline(
-    plan: Plan, folder: Path, *, overwrite: bool, device: str | None, memory: int
+    plan: Plan, folder: Path, *, overwrite: bool, device: str | None, memory: int, hub: HubOptions | None = None
 ) -> tuple[Manifest, bool]:
     """Write the output folder. Returns its manifest, and whether this process led the job."""
     staging, processor = Staging(folder), local_device(resolve_device(device))
     watch = SourceWatch(plan.source.checkpoint)
-    samples = None
-    if plan.needs_data:
-        from ..data.windows import load_samples  # which imports transformers
-
-        samples = load_samples(plan.source, plan.options, plan.effort)
+    with watch.blamed():
+        plan, samples = preflight(plan, device=processor, hub=hub)
     data = samples.summary() if samples else None
 
     with _full_disk(folder), join_ranks(processor) as ranks, ExitStack() as stack, torch.no_grad():

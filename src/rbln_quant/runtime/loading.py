@@ -10,10 +10,12 @@ from ..formats.checkpoint import Checkpoint
 from ..formats.describe import Source, describe
 from ..formats.manifest import read_manifest
 from ..formats.output import read_output
+from ..formats.plausibility import check_plausible
 from ..formats.producers import SETTINGS_FILES
 from ..formats.reader import read_tensor
 from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
+from ..progress import log
 from ..quant.linear import FloatLinear
 from ..scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
@@ -37,6 +39,9 @@ class Runnable:
 
     @classmethod
     def as_planned(cls, plan: Plan) -> "Runnable":
+        if plan.source.checkpoint.local:
+            for note in check_plausible(plan.source):
+                log.warning("%s", note)
         return cls(plan.source, plan.scheme, partial(read_planned_block, plan))
 
     @classmethod

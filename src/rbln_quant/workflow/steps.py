@@ -7,8 +7,8 @@ from typing import Any
 
 from ..api.command import command
 from ..errors import RblnQuantError
-from ..formats.adapter import Finder
-from ..formats.checkpoint import CARD
+from ..formats.adapter import Finder, has_adapter
+from ..formats.checkpoint import CARD, open_checkpoint
 from ..formats.files import local_path
 from ..formats.manifest import EVALUATION, write_json
 from ..formats.staging import check_output
@@ -33,9 +33,12 @@ def _state(path: Path, also: tuple[str, ...] = (), *, is_output: bool = False) -
 
 
 def _model_state(name: str, revision: str | None, step: Step) -> Any:
-    finder = Finder(step.arguments.get("cache_dir"), step.arguments.get("local_files_only", False))
-    folder = finder.folder(name, revision)
-    return folder.revision or _state(folder.path, also=(EVALUATION,) if step.name == "report" else ())
+    hub = {key: step.arguments[key] for key in ("cache_dir", "local_files_only") if key in step.arguments}
+    folders = [Finder(hub.get("cache_dir"), hub.get("local_files_only", False)).folder(name, revision)]
+    if has_adapter(folders[0]) and name != step.arguments.get("adapter"):  # whose base may be elsewhere
+        folders.append(open_checkpoint(name, revision=revision, **hub).folder)
+    also = (EVALUATION,) if step.name == "report" else ()
+    return [folder.revision or _state(folder.path, also=also) for folder in folders]
 
 
 def _fingerprint(step: Step) -> str:
