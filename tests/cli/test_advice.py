@@ -79,6 +79,13 @@ def test_each_flag_that_a_refusal_offers_works(model, words, wanted, source, cli
     assert all(cli(*words, *flag.split()).exit_code == 0 for flag in wanted)
 
 
+def test_the_next_command_after_writing_into_the_current_folder(out, cli, monkeypatch):
+    out.mkdir()
+    monkeypatch.chdir(out)
+    _, *words = suggested(cli("convert", CORPUS / "ct-fp8-kv", "-o", "."))[-1]
+    assert "has no rebel-compiler" in cli(*words).stderr
+
+
 def test_the_way_out_for_float_experts_works_at_once(source, cli):
     words = ["quantize", experts(source), "-o", "out", "--weights", "fp8"]
     flags = re.findall(r"--\w+ \w+", cli(*words).stderr)

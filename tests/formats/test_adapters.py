@@ -30,7 +30,7 @@ from tiny_models import exaone_name, tiny
 
 import rbln_quant
 from rbln_quant.formats import decode
-from rbln_quant.formats.checkpoint import open_checkpoint
+from rbln_quant.pipeline import run as pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -213,8 +213,17 @@ def test_the_adapters_tokenizer_and_template_win(base, adapter, source, out):
     rbln_quant.quantize(source, out, weights="int8", adapter=adapter)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "the adapter's"
     assert not (out / "special_tokens_map.json").exists()
-    files = set(open_checkpoint(source, adapter=adapter).local_files())
-    assert {source / "model.safetensors", adapter / "tokenizer.json", adapter / CONFIG, adapter / WEIGHTS} <= files
+
+
+@pytest.mark.parametrize("file", [CONFIG, WEIGHTS])
+def test_an_adapter_that_changes_during_the_run(file, base, adapter, refused, monkeypatch):
+    def read_and_replace(plan, index, read=pipeline.read_planned_block):
+        shutil.copy(adapter / file, adapter / "new")
+        (adapter / "new").replace(adapter / file)
+        return read(plan, index)
+
+    monkeypatch.setattr(pipeline, "read_planned_block", read_and_replace)
+    refused(["quantize", base, "--adapter", adapter, "--weights", "int8"], file, "changed during the run")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from ..families.refusals import class_in
 from ..formats.as_saved import check_loads_as_saved
 from ..formats.checkpoint import CARD, Checkpoint
 from ..formats.describe import Source, describe, identify
+from ..formats.files import local_path
 from ..formats.kept import KeptFolder
 from ..formats.manifest import EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
 from ..formats.output import read_output
@@ -79,7 +80,7 @@ def _choose_sdk(asked: str | None, interpreter: Interpreter, written_for: str | 
 
 
 def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compilation:
-    folder = None if options.dry_run or options.output is None else Path(options.output).expanduser()
+    folder = None if options.dry_run or options.output is None else local_path(options.output)
     manifest = read_manifest(checkpoint.folder)
     _check_folder(checkpoint, manifest)
     written = read_output(describe(checkpoint), manifest) if manifest else None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ..errors import SdkError
+from ..formats.files import local_path
 from ..results import Settings
 
 _LAUNCHER = Path(__file__).parent / "sdk" / "launch.py"
@@ -30,7 +31,7 @@ class Export(TypedDict):
 
 class Interpreter:
     def __init__(self, python: str | Path | None) -> None:
-        found = sys.executable if python is None else shutil.which(Path(python).expanduser())
+        found = sys.executable if python is None else shutil.which(local_path(python))
         if not found:
             raise SdkError(f"--sdk-python {python} is not an executable. Give the SDK environment's bin/python.")
         self.python = found

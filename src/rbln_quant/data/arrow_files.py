@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RblnQuantError
+from ..formats.files import local_path
 from ..options.groups import HubOptions
 from .streams import Cursor, Rows
 
@@ -100,7 +101,7 @@ def _hub_stream(data: str, hub: HubOptions) -> Iterator[dict[str, Any]]:
 
     datasets = _imported("datasets", f"{data} is a Hub data set")
     name, subset, split = [*data.split(":")[1:], "", ""][:3]
-    cache = str(Path(hub.cache_dir).expanduser()) if hub.cache_dir else None
+    cache = str(local_path(hub.cache_dir)) if hub.cache_dir else None
 
     def load(place: str) -> Any:
         return datasets.load_dataset(place, subset or None, split=split or "train", streaming=True, cache_dir=cache)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RblnQuantError, some
+from ..formats.files import local_path
 from ..options.groups import HubOptions
 from .arrow_files import HUB_FORM, arrow_rows, missing_extra, parquet_rows
 from .columns import record_of
@@ -90,7 +91,7 @@ def _folder_files(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
 
 def locate(data: str, column: str | None, hub: HubOptions, *, scoring: bool = False) -> Located:
     """For `scoring`, a single file of no other known kind is plain text, and is taken exactly as it is."""
-    path, notes = Path(data).expanduser(), tuple[str, ...]()
+    path, notes = local_path(data), tuple[str, ...]()
     if path.is_dir():
         files, notes = _folder_files(path)
     elif path.is_file():

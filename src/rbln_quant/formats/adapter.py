@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import RblnQuantError
 from .adapter_config import AdapterConfig
 from .companions import companions_in
+from .files import local_path
 from .header import TensorInfo, read_header
 from .repository import Folder, HubRepository, hub_errors, open_repository
 from .sentence_modules import read_sentence_modules
@@ -62,7 +63,7 @@ class Finder:
         return Folder(Path(config).parent, name, Path(config).parent.name) if isinstance(config, str) else None
 
     def named_adapter(self, name: str | Path, revision: str | None) -> Adapter:
-        path = Path(name).expanduser()
+        path = local_path(name)
         if path.is_file() and path.name not in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             raise RblnQuantError(
                 f"{name} is a file. Give the folder that holds the adapter as {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
@@ -108,7 +109,7 @@ class Finder:
         way_out = f"Give the base model as the source, with --adapter {adapter.folder.name}."
         if not name or not isinstance(name, str) or not isinstance(revision, str | None):
             raise RblnQuantError(f"{adapter.config.where} has no valid base_model_name_or_path and revision. {way_out}")
-        if not Path(name).expanduser().exists() and (adapter.folder.path / name).is_dir():
+        if not local_path(name).exists() and (adapter.folder.path / name).is_dir():
             name = str(adapter.folder.path / name)
         try:
             base = self.folder(name, revision)

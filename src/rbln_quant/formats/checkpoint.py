@@ -14,6 +14,7 @@ from ..targets import COMPILED_MARKER
 from .adapter import ADAPTER_WEIGHTS, Adapter, Finder, has_adapter
 from .adapter_config import MERGE_WITH_PEFT
 from .companions import Overlay, companions_in
+from .files import local_path
 from .header import FLOAT_DTYPES, TensorInfo, read_header
 from .manifest import MANIFEST
 from .repository import LFS_POINTER, PICKLES, Folder, HubRepository, is_inside, lfs_error
@@ -101,7 +102,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Read the config and the headers, with the adapter that is given, is beside the weights, or is the source."""
     finder = Finder(cache_dir, local_files_only)
-    folder, path = finder.folder(source, revision), Path(source).expanduser()
+    folder, path = finder.folder(source, revision), local_path(source)
     file = path.name if path.is_file() and path.name != ADAPTER_WEIGHTS else None
     given = None if adapter is None else finder.named_adapter(adapter, adapter_revision)
     if not has_adapter(folder):

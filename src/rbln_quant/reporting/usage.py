@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 from ..formats.manifest import target_of
 from ..results import Manifest, Settings
@@ -22,8 +23,15 @@ def npu_of(manifest: Manifest) -> str:
     return manifest["recipe"].get("npu") or npu_for(QuantizationConfig.from_dict(manifest["quantization"])).example
 
 
+def _compiled_folder(folder: str) -> str:
+    """Beside the folder, also where that is `.`."""
+    if Path(folder).name in ("", ".."):
+        folder = str(Path(folder).resolve())
+    return f"{folder.rstrip('/')}-rbln"
+
+
 def compile_command(folder: str, npu: str, *more: str) -> str:
-    return command("compile", argument(folder), "-o", argument(f"{folder.rstrip('/')}-rbln"), "--npu", npu, *more)
+    return command("compile", argument(folder), "-o", argument(_compiled_folder(folder)), "--npu", npu, *more)
 
 
 def serve_command(folder: str, *flags: str) -> str:
@@ -41,7 +49,7 @@ def next_command(folder: str, manifest: Manifest) -> str:
 def export_call(folder: str, architecture: str, options: Settings) -> str:
     """The optimum-rbln call that `compile` makes."""
     settings = "".join(f"    {key!r}: {value!r},\n" for key, value in options.items())
-    name, output = f"RBLN{architecture}", f"{folder.rstrip('/')}-rbln"
+    name, output = f"RBLN{architecture}", _compiled_folder(folder)
     return (
         f"from optimum.rbln import {name}\n"
         f"{name}.from_pretrained({json.dumps(folder, ensure_ascii=False)}, export=True, rbln_config={{\n{settings}}})"

@@ -12,6 +12,7 @@ from ..api.command import OPTIONS_OF, open_model
 from ..compiler.rules import check_fits, resolve
 from ..errors import RblnQuantError
 from ..formats.describe import describe
+from ..formats.files import local_path
 from ..options.adapter import AdapterOptions
 from ..options.commands import CalibrateOptions, CompileOptions, EvaluateOptions, WriteOptions
 from ..options.declaration import Declared, Option, Options, declared
@@ -57,7 +58,7 @@ def _top_level_keys() -> dict[str, Declared]:
 def _from_recipes_folder(value: str, option: Option, base: Path) -> str:
     if not option.path or value.startswith("hf:"):
         return value
-    path = base / Path(value).expanduser()
+    path = base / local_path(value)
     is_name = option.path == "path or name" and not path.exists() and not value.startswith(".")
     return value if is_name else str(path)
 
