@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 # The models are tiny, so processes make better use of the cores than threads do.
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8 --dist worksteal
-CORE_TESTS := tests/families tests/calibrate tests/data/test_tokenizer.py tests/evaluation/test_logits.py \
+CORE_TESTS := tests/families tests/data/test_tokenizer.py tests/evaluation/test_logits.py \
 	tests/compiler/test_simulator.py tests/runtime/test_attention.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 

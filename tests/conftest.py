@@ -3,8 +3,15 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from sdks import WarmSubprocess
 
 from rbln_quant.cli import main
+from rbln_quant.compiler import interpreter
+
+
+@pytest.fixture(autouse=True)
+def warm_sdk(monkeypatch):
+    monkeypatch.setattr(interpreter, "subprocess", WarmSubprocess())
 
 
 @pytest.fixture

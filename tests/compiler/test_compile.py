@@ -182,7 +182,7 @@ def test_a_folder_for_a_newer_sdk_is_refused(bare_python, refused):
 )
 def test_rules(options, config, phrase):
     with pytest.raises(rbln_quant.RblnQuantError, match=phrase):
-        resolve(GraphOptions(REBEL, **options), Architecture(LLAMA_8B | config), scheme=INT8, sdk=SDKS["0.12"])
+        resolve(GraphOptions(npu=REBEL, **options), Architecture(LLAMA_8B | config), scheme=INT8, sdk=SDKS["0.12"])
 
 
 @pytest.mark.parametrize("npu", [ATOM, REBEL])
@@ -198,12 +198,12 @@ def test_defaults_pass_the_vendors_own_checks(npu, context, asked):
     from optimum.rbln.transformers.modeling_attention_utils import validate_attention_method
 
     architecture = Architecture(LLAMA_8B | {"max_position_embeddings": context})
-    found, _ = resolve(GraphOptions(npu, **asked), architecture, scheme=INT8, sdk=SDKS["0.12"])
+    found, _ = resolve(GraphOptions(npu=npu, **asked), architecture, scheme=INT8, sdk=SDKS["0.12"])
     validate_attention_method(
         found.attn_impl, found.kvcache_partition_len, found.kvcache_block_size, found.max_seq_len, npu
     )
     assert found.max_seq_len % found.prefill_chunk_size == 0
-    old, _ = resolve(GraphOptions(npu, **asked), architecture, scheme=INT8, sdk=SDKS["0.9"])
+    old, _ = resolve(GraphOptions(npu=npu, **asked), architecture, scheme=INT8, sdk=SDKS["0.9"])
     assert (
         "tensor_parallel_size" in rbln_config(old, SDKS["0.9"], scheme=INT8, model_type="llama")
         and (old.kvcache_partition_len or 4096) >= 4096
@@ -211,7 +211,7 @@ def test_defaults_pass_the_vendors_own_checks(npu, context, asked):
 
 
 def test_memory_per_device():
-    use = memory(GraphOptions(ATOM, max_seq_len=8192, num_devices=4), Architecture(LLAMA_8B), None)
+    use = memory(GraphOptions(npu=ATOM, max_seq_len=8192, num_devices=4), Architecture(LLAMA_8B), None)
     assert use["weights"] == pytest.approx(8.03e9 * 2 / 4, rel=1e-3)  # Llama-3-8B has 8.03 billion parameters
     assert use["kv_cache"] == 8192 * 128 * 1024 / 4  # and a cache of 128 KiB per token
 

@@ -23,13 +23,7 @@ def test_no_false_alarm_on_the_corpus(name):
     ("name", "change", "settings", "cause"),
     [
         ("ct-w4a16-group", for_each("weight_packed", lambda words: words ^ -0x77777778), {}, "signed codes"),
-        (
-            "gptqmodel-gptq-actorder",
-            None,
-            {"checkpoint_format": "gptq_v2", "format": "gptq_v2", "sym": False},
-            "zero point",
-        ),
-        ("autoround-gptq-asym-qwen2", None, {"checkpoint_format": "gptq_v2"}, "zero point"),
+        ("autoawq-gemm", for_each("qzeros", lambda words: torch.full_like(words, 0x55555555)), {}, "zero point"),
         ("fbgemm-fp8", for_each("weight_scale", torch.reciprocal), {}, "wrong scale"),
         ("ct-nvfp4", for_each("weight_global_scale", torch.reciprocal), {}, "wrong scale"),
     ],
@@ -41,6 +35,15 @@ def test_a_misread_format_is_refused(name, change, settings, cause, source, refu
     refused(["convert", source], "do not look like a trained model's", cause, "_proj")
     with pytest.raises(rbln_quant.RblnQuantError, match=cause):
         rbln_quant.load(source)
+
+
+@pytest.mark.parametrize("name", ["gptqmodel-gptq-actorder", "autoround-gptq-asym-qwen2"])
+def test_zero_points_of_small_groups_that_are_off_by_one_are_named(name, source, out, cli):
+    dialect = {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}
+    edited(name, source, config=lambda config: config["quantization_config"].update(dialect))
+    for file in source.glob("quantiz*_config.json"):
+        file.unlink()
+    assert "as with a wrong zero point" in cli("convert", source, "-o", out).stderr
 
 
 def test_one_weight_that_is_unlike_its_neighbours_is_named(source, out, cli):

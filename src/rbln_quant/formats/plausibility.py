@@ -4,6 +4,7 @@ Trained weights gather around zero, and those of one model are of similar size. 
 wrong sign convention empties their middle, and a scale that is applied the wrong way changes their size.
 """
 
+import math
 import statistics
 from dataclasses import dataclass, replace
 
@@ -16,8 +17,11 @@ from .reader import read_floats
 from .stored import Field
 
 _SAMPLE_VALUES = 1 << 16
-_MOST_MEAN = 0.25  # in standard deviations. A zero point that is off by one moves 4-bit weights by 0.35 or more.
-_LEAST_MIDDLE = 0.12  # the share within half a standard deviation of zero: 0.38 for a Gaussian, 0.29 if uniform
+_SAMPLE_COLUMNS = 128
+_FEWEST_TO_REFUSE = 3
+# In standard deviations. A zero point that is off by one moves 4-bit weights by 0.2 in groups of 32, more in larger.
+_DOUBTFUL_MEAN, _MOST_MEAN = 0.13, 0.27
+_LEAST_MIDDLE = 0.2  # the share within half a standard deviation of zero: 0.38 for a Gaussian, 0.29 if uniform
 _MOST_APART = 100  # the ratio of a projection's size to the median one's
 _MOST_FROM_EMBEDDING = 500
 
@@ -25,7 +29,8 @@ _MOST_FROM_EMBEDDING = 500
 @dataclass(frozen=True)
 class _Sample:
     size: float  # the root mean square
-    fault: str | None
+    fault: str | None = None
+    doubt: str | None = None  # too weak a sign to refuse on
 
 
 def _first_rows(field: Field | None, share: float) -> Field | None:
@@ -35,12 +40,13 @@ def _first_rows(field: Field | None, share: float) -> Field | None:
     return replace(field, tensor=replace(field.tensor, shape=(round(rows * share), *rest)))
 
 
-def _first_group(linear: Linear) -> Linear:
-    """Transposed codes would be read whole, but their first group of columns lies at the start of each tensor."""
+def _first_groups(linear: Linear) -> Linear:
+    """Transposed codes would be read whole, but their first groups of columns lie at the start of each tensor."""
     storage = linear.storage
-    (rows, columns), width = storage.shape, storage.block_size[1]
+    rows, columns = storage.shape
+    width = math.lcm(storage.block_size[1], _SAMPLE_COLUMNS)
     fields = [field for field in (storage.codes, storage.scale, storage.zero) if field]
-    if not all(field.transposed for field in fields) or storage.reordered or columns % width or width % 32:
+    if not all(field.transposed for field in fields) or storage.reordered or columns % width:
         return linear
     codes, scale, zero = (_first_rows(field, width / columns) for field in (storage.codes, storage.scale, storage.zero))
     assert codes
@@ -51,23 +57,28 @@ def _first_group(linear: Linear) -> Linear:
 
 def _sample(source: Source, linear: Linear) -> _Sample:
     folder = source.checkpoint.folder.path
-    part = _first_group(replace(linear, adjustment=Adjustment()))
+    part = _first_groups(replace(linear, adjustment=Adjustment()))
     rows, columns = part.shape
     values = Decoder(folder, part).floats(range(min(rows, max(16, _SAMPLE_VALUES // columns)))).double()
     if linear.pre_scale:
         values = values * read_floats(folder, linear.pre_scale)[:columns]
     sizes = values.square().mean(1, keepdim=True).sqrt()
     if not sizes.any():
-        return _Sample(0.0, None)
+        return _Sample(0.0)
 
     values = (values / sizes)[sizes[:, 0] > 0]  # so that no loud row decides
     mean, spread = float(values.mean()), float(values.std())
-    fault = None
-    if abs(mean) > (_MOST_MEAN + 4 / values.numel() ** 0.5) * spread:
-        fault = f"its mean is {abs(mean):.0%} of its size, as with a wrong zero point"
-    elif float((values.abs() < 0.5).double().mean()) < _LEAST_MIDDLE:
+    noise = 3 / values.numel() ** 0.5
+    lopsided = linear.storage.bits == 2  # its four levels are not centred on zero
+    shifted = f"its mean is {abs(mean):.0%} of its size, as with a wrong zero point"
+    fault = doubt = None
+    if float((values.abs() < 0.5).double().mean()) < _LEAST_MIDDLE:
         fault = "almost none of its values are near zero, as with signed codes read as unsigned"
-    return _Sample(float(sizes[sizes > 0].median()), fault)
+    elif not lopsided and abs(mean) > (_MOST_MEAN + noise) * spread:
+        fault = shifted
+    elif not lopsided and abs(mean) > (_DOUBTFUL_MEAN + noise) * spread:
+        doubt = shifted
+    return _Sample(float(sizes[sizes > 0].median()), fault, doubt)
 
 
 def _size_fault(size: float, usual: float, *, most: float, what: str) -> str | None:
@@ -86,7 +97,7 @@ def check_plausible(source: Source) -> list[str]:
     usual = statistics.median(samples[name].size for name, _ in source.projections())
     decoded = [name for name, linear in linears.items() if linear.quantized]
 
-    faults = {}
+    faults, doubts = {}, {}
     for name in decoded:
         size = samples[name].size
         fault = (
@@ -94,12 +105,16 @@ def check_plausible(source: Source) -> list[str]:
             or _size_fault(size, usual, most=_MOST_APART, what="the other projections'")
             or _size_fault(size, embedding, most=_MOST_FROM_EMBEDDING, what="the embedding's")
         )
+        tensor = linears[name].storage.codes.tensor.name
         if fault:
-            faults[linears[name].storage.codes.tensor.name] = fault
-    if not faults:
+            faults[tensor] = fault
+        elif doubt := samples[name].doubt:
+            doubts[tensor] = doubt
+    suspects = faults | doubts
+    if not suspects:
         return []
-    name, fault = next(iter(faults.items()))
-    if len(faults) > len(decoded) / 2:
+    name, fault = next(iter(suspects.items()))
+    if len(faults) > len(decoded) / 2 and len(faults) >= _FEWEST_TO_REFUSE:
         raise RblnQuantError(
             f"Read as {source.producer.name}, {len(faults)} of the {len(decoded)} quantized weights of "
             f"{source.checkpoint.folder.name} do not look like a trained model's. For {name}, {fault}. The config "
@@ -107,6 +122,6 @@ def check_plausible(source: Source) -> list[str]:
             "float model."
         )
     return [
-        f"Implausible once decoded: {some(faults)}. For the first, {fault}. The source may be damaged: compare the "
-        "output with the float model, using `rbln-quant evaluate`."
+        f"Implausible once decoded: {some(suspects)}. For the first, {fault}. The source may be damaged or misread: "
+        "compare the output with the float model, using `rbln-quant evaluate`."
     ]

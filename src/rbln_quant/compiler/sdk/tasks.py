@@ -68,7 +68,7 @@ def dry_run(
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    if not model.rbln_config.can_generate:
+    if architecture.endswith("Model"):  # the base class, which has no head
         hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state
         save_file({"outputs": hidden.float().contiguous()}, outputs)
         return {"tokens": []}
