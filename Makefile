@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The models are tiny, so processes make better use of the cores than threads do.
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := tests/families tests/data/test_tokenizer.py tests/evaluation/test_logits.py \
-	tests/compiler/test_simulator.py tests/runtime/test_attention.py
+	tests/compiler/test_simulator.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 .PHONY: demo test test-newest test-sdks test-install lint benchmark
@@ -29,7 +29,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 .venv-newest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet torch==2.13.0
-	.venv-newest/bin/pip install --quiet torch==2.13.0 --editable ".[data]" pytest pytest-xdist compressed-tensors peft
+	.venv-newest/bin/pip install --quiet torch==2.13.0 --editable . pytest pytest-xdist compressed-tensors
 	touch $@
 
 .venv-peer/installed:
@@ -54,8 +54,9 @@ test-newest: .venv-newest/installed
 test-sdks: .venv/installed-dev .venv-sdk-0.9.3/installed .venv-sdk-0.8.3a0/installed
 	RBLN_PYTHON_0_9="$(CURDIR)/.venv-sdk-0.9.3/bin/python" RBLN_PYTHON_0_8="$(CURDIR)/.venv-sdk-0.8.3a0/bin/python" $(PYTEST)
 
+# It leaves the newest dependencies installed, which test-newest then reuses.
 test-install: .venv/installed-dev
-	tools/check_install.sh $(BIN)/python
+	tools/check_install.sh $(BIN)/python .venv-newest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
