@@ -120,8 +120,8 @@ def token_ids(length=48, batch=1, seed=0):
 
 
 @torch.no_grad()
-def float_logits(folder, ids):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits
+def float_logits(folder, ids, **settings):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings)(ids).logits
 
 
 def command(*words):

@@ -34,9 +34,9 @@ def simulated(folder, ids, **options):
 @pytest.mark.parametrize("options", [{}, {"partition": 32}, {"masked": True}, {"partition": 32, "masked": True}])
 def test_a_float_model_matches_transformers(family, options):
     ids = token_ids(batch=2)
-    for ours, theirs in zip(
-        simulated(family_model(family), ids, **options), float_logits(family_model(family), ids), strict=True
-    ):
+    as_in_the_sdk = {"attn_logit_softcapping": None} if family == "gemma2" else {}
+    expected = float_logits(family_model(family), ids, **as_in_the_sdk)
+    for ours, theirs in zip(simulated(family_model(family), ids, **options), expected, strict=True):
         assert relative(ours, theirs[: len(ours)]) < 1e-5
 
 
