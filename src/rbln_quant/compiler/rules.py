@@ -10,7 +10,7 @@ from ..options.groups import EAGER, FLASH, GraphOptions
 from ..results import DeviceMemory, Settings
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
-from ..targets import Optimum, check_npu, npu_named
+from ..targets import DEFAULT_SDK, SDKS, Optimum, check_npu, npu_named
 from ..targets.npus import CHUNK_MULTIPLE, AttentionLimits
 
 _ANY_MODEL = ("npu", "batch_size", "num_devices", "use_attention_mask", "max_seq_len")
@@ -36,9 +36,9 @@ def check_passed_on(options: GraphOptions, model_type: object) -> None:
 def memory(options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> DeviceMemory:
     """Bytes on each device, with floats at 16 bits and without the compiler's own buffers."""
     devices = options.num_devices or 1
-    values = sum(math.prod(linear.shape) for block in architecture.blocks for linear in block.projections.values())
+    quantized, in_float = SDKS[DEFAULT_SDK].layer_weights(architecture)
     tables = 1 if architecture.headless else 2
-    weights = values * BITS[scheme.weights if scheme else "fp16"] // 8
+    weights = quantized * BITS[scheme.weights if scheme else "fp16"] // 8 + 2 * in_float
     weights += 2 * tables * architecture.vocabulary * architecture.hidden
     cached = 0
     for attention in architecture.attentions:

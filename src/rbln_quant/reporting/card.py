@@ -83,7 +83,9 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
     front |= {"pipeline_tag": manifest.get("task", "text-generation"), "tags": ["rbln", "rbln-quant", scheme.weights]}
     licence = source["licence"].get("license_name") or source["licence"].get("license") or "the base model's"
     lines = [next_command("MODEL", manifest)]
-    if flags := target_of(manifest).serve_flags:
+    if obstacle := manifest.get("npu_obstacle"):
+        lines.append(f"# This runs only in transformers or on a GPU: {' '.join(obstacle.split()).rstrip('.')}.")
+    elif flags := target_of(manifest).serve_flags:
         lines[0] += f"    # on a GPU, leave out {flags[0]}"
     elif obstacle := target_of(manifest).serving_obstacle(manifest.get("architecture", "")):
         lines.append(f"# Load MODEL-rbln with optimum-rbln: {obstacle}.")
@@ -91,7 +93,7 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
         lines.append(serve_command("MODEL-rbln"))
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
-        f"# {_text(base)} for RBLN NPUs",
+        f"# {_text(base)}{', quantized' if manifest.get('npu_obstacle') else ' for RBLN NPUs'}",
         f"Made from {_text(base)} by rbln-quant {manifest['rbln_quant_version']}: {scheme} "
         f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(licence)}. "
         "rbln-quant has not run this model on an NPU.",

@@ -68,6 +68,8 @@ def written(result: Written) -> Iterator[str]:
         yield _row("calibrated", f"on {data['tokens']} tokens ({data['data']}), effort {result['recipe']['effort']}")
     if result.get("pushed"):
         yield _row("pushed to", result["pushed"])
+    if obstacle := result.get("npu_obstacle"):
+        yield _row("runs", f"only in transformers or on a GPU: {obstacle}")
     if result["export_call"]:
         yield ""
         yield "The optimum-rbln call that compiles it:"
@@ -76,8 +78,7 @@ def written(result: Written) -> Iterator[str]:
     if adapter := source.get("adapter"):
         reference += ["--adapter", argument(str(adapter["name"]))]
     check = command("evaluate", argument(output), *reference, "--data", "TEXT.txt", "--save")
-    checks = [] if result["experts"] else [check]
-    yield from _next(*checks, next_command(output, result))
+    yield from _next(check, next_command(output, result))
 
 
 def error_references(manifest: Manifest) -> list[str]:

@@ -37,6 +37,7 @@ class Target(ABC):
 
     layout: ClassVar[str]  # as --layout names it
     quantizes_activations: ClassVar[bool] = True
+    quantizes_experts: ClassVar[bool] = True
     has_ignore_list: ClassVar[bool] = False  # whether a projection may stay in float
     fp8_per_channel: ClassVar[bool] = True
     packs_integers: ClassVar[bool] = False
@@ -75,6 +76,10 @@ class Target(ABC):
 
     def serving_obstacle(self, class_name: str) -> str | None:
         """Why `vllm serve` would not take the result."""
+        return None
+
+    def npu_obstacle(self, architecture: Architecture) -> str | None:
+        """Why the output runs only in transformers or on a GPU."""
         return None
 
     def notes(self, contents: Contents) -> list[str]:

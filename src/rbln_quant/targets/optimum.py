@@ -1,11 +1,12 @@
 """optimum-rbln, the vendor's SDK: release 0.12, and the older ones. It quantizes every projection with one scheme."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
-from ..scheme import Grid, QuantizationConfig
+from ..scheme import BITS, Grid, QuantizationConfig
 from .base import Contents, ProjectionKeys, Target
 from .npus import ATOM, AttentionLimits, Npu
 
@@ -14,7 +15,10 @@ OLD_QUANT_METHOD = "rbln"
 
 # The vendor's class for these families insists on a mask with position ids, and by default on this chunk.
 _MASKED_FAMILIES = {"gemma3_text": 256}
-_NOT_SERVED = ("Gemma3ForCausalLM", "LlamaModel", "MistralModel", "Qwen2Model", "GemmaModel", "Gemma2Model")
+_NOT_SERVED = (
+    *("Gemma3ForCausalLM", "Gemma4ForCausalLM", "Qwen3_5ForCausalLM", "MixtralForCausalLM", "Qwen2MoeForCausalLM"),
+    *("LlamaModel", "MistralModel", "Qwen2Model", "GemmaModel", "Gemma2Model", "PhiModel", "OPTModel"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +26,9 @@ class Optimum(Target):
     newest_tried: str
 
     layout: ClassVar[str] = "optimum"
+    quantizes_experts: ClassVar[bool] = False
     device_option: ClassVar[str] = "num_devices"
+    expert_families: ClassVar[tuple[str, ...]] = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "mixtral")
 
     @property
     def carrying_grids(self) -> list[Grid]:
@@ -32,19 +38,38 @@ class Optimum(Target):
         return Grid(dtype, per_tensor=dtype == "fp8" and not self.fp8_per_channel)
 
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
-        if architecture.has_experts:
+        if architecture.has_experts and architecture.model_type not in self.expert_families:
             raise RblnQuantError(
-                f"{architecture.class_name} is a mixture-of-experts model. optimum-rbln drops quantized experts and "
-                "leaves them uninitialised. Use --layout vllm, which converts the experts for a REBEL NPU or a GPU; "
-                "with `quantize`, use it with --weights int8."
+                f"{architecture.class_name} is a mixture-of-experts model, for which {self.name} has no class. "
+                "Use --layout vllm, which quantizes the experts too."
             )
 
     def notes(self, contents: Contents) -> list[str]:
-        if contents.architecture.caps_attention:
-            return [
+        architecture, notes = contents.architecture, []
+        if architecture.caps_attention:
+            notes.append(
                 "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
-            ]
-        return []
+            )
+        if architecture.has_experts:
+            quantized, in_float = self.layer_weights(architecture)
+            share = quantized / (quantized + in_float)
+            saved = share * (1 - BITS[contents.scheme.weights] / 16)
+            notes.append(
+                f"optimum-rbln takes routed experts only in float, so just {share:.1%} of the layers' weights are "
+                f"quantized, which saves {saved:.1%} of their size at 16 bits. --weights fp8 --layout vllm quantizes "
+                "the experts too, and saves about half."
+            )
+        return notes
+
+    def layer_weights(self, architecture: Architecture) -> tuple[int, int]:
+        """How many of the values in the blocks' matrices get quantized, and how many stay in float."""
+        quantized, total = 0, 0
+        for block in architecture.blocks:
+            routed = set(block.experts.linears) if block.experts else set()
+            sizes = {name: math.prod(linear.shape) for name, linear in block.linears.items()}
+            quantized += sum(sizes[name] for name in block.projections if name not in routed)
+            total += sum(sizes.values())
+        return quantized, total - quantized
 
     def serving_obstacle(self, class_name: str) -> str | None:
         return f"vllm-rbln 0.12.0 does not list {class_name}" if class_name in _NOT_SERVED else None
@@ -71,6 +96,7 @@ class OldOptimum(Optimum):
     flat_integer_scales: bool = False
 
     device_option: ClassVar[str] = "tensor_parallel_size"
+    expert_families: ClassVar[tuple[str, ...]] = ()
     fp8_per_channel: ClassVar[bool] = False
     float_dtype: ClassVar[str | None] = "F32"
     scalar_shape: ClassVar[Shape] = ()

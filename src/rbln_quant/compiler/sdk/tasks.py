@@ -53,12 +53,13 @@ def dry_run(
     import torch
     from safetensors.torch import save_file
 
-    from . import operators, stand_in
+    from . import float_operators, operators, stand_in
 
     stand_in.install(options["npu"], devices)
     if importlib.util.find_spec("optimum.rbln.ops"):  # older releases define the operators, with empty bodies
         importlib.import_module("optimum.rbln.ops")
     operators.register(operators.VENDOR_NAMESPACE)
+    float_operators.register()
     model = _export(checkpoint, architecture, options | {"create_runtimes": True})
     if not prompts:
         for graph in model.compiled_models:
