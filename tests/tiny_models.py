@@ -6,6 +6,7 @@ from functools import cache
 import torch
 import transformers
 from support import CORPUS, edited, random_model
+from tiny_vision import GEMMA4, QWEN3_5_TEXT
 
 HEADLESS = {"auto": transformers.AutoModel}
 GRANITE = {
@@ -32,6 +33,15 @@ MODELS = {
     "gemma": ("gemma", "GemmaForCausalLM", {}),
     "gemma2": ("gemma2", "Gemma2ForCausalLM", {}),
     "gemma3": ("gemma3_text", "Gemma3ForCausalLM", {}),
+    "gemma4": ("gemma4_text", "Gemma4ForCausalLM", GEMMA4 | {"sliding_window": 24, "final_logit_softcapping": 3.0}),
+    "gemma4 with per-layer embeddings and keys as values": (
+        "gemma4_text",
+        "Gemma4ForCausalLM",
+        GEMMA4 | {"hidden_size_per_layer_input": 8, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM", QWEN3_5_TEXT),
+    "phi": ("phi", "PhiForCausalLM", {"num_key_value_heads": 4}),
+    "opt": ("opt", "OPTForCausalLM", {"num_key_value_heads": 4, "ffn_dim": 128, "init_std": 0.1}),
     "phi3": ("phi3", "LlamaForCausalLM", {}),
     "phi3 with a window": ("phi3", "MistralForCausalLM", {"sliding_window": 24}),
     "exaone": ("exaone", "LlamaForCausalLM", {"rope_parameters": LLAMA3_ROPE, "rms_norm_eps": 1e-3}),
@@ -51,6 +61,14 @@ MODELS = {
     "gemma embeddings": ("gemma", "GemmaModel", HEADLESS),
     "gemma2 embeddings": ("gemma2", "Gemma2Model", HEADLESS),
 }
+
+
+def scales_for(model_type):
+    """The activation options that fold the most into this family's tensors."""
+    if model_type == "phi":  # it has biases, and nothing before its last linear can take a scale
+        return {"activations": "fp16"}
+    return {"activations": "int8", "static": not model_type.startswith(("gemma4", "qwen3_5", "exaone4_5"))}
+
 
 _EXAONE_NAMES = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f"}
 _EXAONE_NAMES |= {"model.layers": "transformer.h", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2"}

@@ -120,8 +120,8 @@ class LayerError(TypedDict):
     error_by_source: dict[str, float]
 
 
-class Scores(TypedDict):
-    """None where there is no reference, or where the model has no logits or no embeddings."""
+class Measures(TypedDict):
+    """None where there is no reference, or where the model has no logits."""
 
     tokens: int
     perplexity: float | None
@@ -129,6 +129,10 @@ class Scores(TypedDict):
     kl: float | None
     top1: float | None
     kl_by_source: dict[str, float] | None
+
+
+class Scores(Measures):
+    images: Measures | None  # on the answers about images; 0.1.0 had no such key
     cosine: float | None
     worst_cosine: float | None
     layers: list[LayerError]

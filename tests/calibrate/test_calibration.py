@@ -77,11 +77,11 @@ def test_folds_keep_the_float_logits(fold, variant):
     rotates = fold == "residual" and not source.architecture.has_post_norms
     rotation = transforms.random_rotation(64, 0) if rotates else torch.eye(64)
     runner = Runner(source, torch.device("cpu"))
-    hidden = next(runner.embed([ids])) @ rotation.T
+    hidden = next(runner.embed([{"input_ids": ids}])) @ rotation.T
     for index in range(2):
         layer = read_float_block(source, index)
         FOLDS[fold](layer, rotation)
-        hidden = runner.run(runner.build(layer), index, hidden)
+        hidden = runner.run(runner.build(layer), index, hidden, 0)
     assert relative(runner.logits(hidden.flatten(0, 1) @ rotation), float_logits(variant, ids).flatten(0, 1)) < 2e-5
 
 

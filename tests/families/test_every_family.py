@@ -7,7 +7,8 @@ import torch
 import transformers
 from compressed_tensors.compressors import unpack_from_int32
 from support import ATOM, TEXT, edited, float_logits, random_model, read_json, relative, token_ids
-from tiny_models import MODELS, outputs, tiny
+from tiny_models import MODELS, outputs, scales_for, tiny
+from tiny_vision import VISION_MODELS
 
 import rbln_quant
 from rbln_quant.families import FAMILIES
@@ -17,7 +18,8 @@ EXPERTS = {"mixtral": {"num_local_experts": 4}, "qwen3_moe": {"num_experts": 4, 
 
 
 def test_no_family_is_left_out():
-    assert {model_type for model_type, _, _ in MODELS.values()} | EXPERTS.keys() == FAMILIES.keys()
+    tested = {model_type for model_type, _, _ in (*MODELS.values(), *VISION_MODELS.values())}
+    assert tested | EXPERTS.keys() == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -31,10 +33,11 @@ def test_family(name, tmp_path):
     assert read_json(plain / "config.json")["architectures"] == [class_name]
     assert relative(outputs(plain, ids), expected) < 0.06
 
-    rbln_quant.quantize(source, folded, weights="int8", activations="int8", static=True, effort="balanced", **DATA)
+    scales = scales_for(MODELS[name][0])
+    rbln_quant.quantize(source, folded, weights="int8", effort="balanced", **scales, **DATA)
     assert relative(outputs(folded, ids), expected) < 0.15
 
-    rbln_quant.calibrate_scales(plain, calibrated, activations="int8", static=True, **DATA)
+    rbln_quant.calibrate_scales(plain, calibrated, **scales, **DATA)
     rbln_quant.convert(calibrated, converted, activations="fp16", kv_cache="fp16")
     assert relative(outputs(converted, ids), outputs(plain, ids)) < 1e-4
     scores = rbln_quant.evaluate(calibrated, reference=source, data=TEXT, samples=2, seq_len=64)

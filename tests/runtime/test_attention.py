@@ -24,9 +24,9 @@ def test_windows_and_soft_caps_across_chunks(family, settings, window, source):
         token_ids(600, 2),
     )
     runner = Runner(model, torch.device("cpu"), CAPPED)
-    (hidden,) = runner.embed([ids])
+    (hidden,) = runner.embed([{"input_ids": ids}])
     for index in range(2):
-        hidden = runner.run(runner.build(read_float_block(model, index)), index, hidden)
+        hidden = runner.run(runner.build(read_float_block(model, index)), index, hidden, 0)
     assert relative(runner.logits(hidden.flatten(0, 1)), outputs(source, ids).flatten(0, 1)) < 2e-5
 
 

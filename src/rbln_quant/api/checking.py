@@ -71,7 +71,8 @@ def _open_reference(options: EvaluateOptions, manifest: Manifest | None) -> Chec
 
 
 def _passes(scores: Scores, options: EvaluateOptions) -> bool:
-    if options.max_kl is not None and scores["kl"] is not None and scores["kl"] > options.max_kl:
+    kls = [measures["kl"] or 0 for measures in (scores, scores["images"]) if measures]
+    if options.max_kl is not None and max(kls) > options.max_kl:
         return False
     return options.min_cosine is None or scores["cosine"] is None or scores["cosine"] >= options.min_cosine
 

@@ -12,7 +12,7 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
-from ..data.windows import Samples, batched
+from ..data.windows import Samples
 from ..formats.describe import Source
 from ..progress import track
 from ..quant.rounding import fake_quantize, scale_for
@@ -52,18 +52,24 @@ def watching_attention(attention: nn.Module, watch: Callable[[Tensor, Tensor, Te
         del vars(attention)["watch_attention"]
 
 
-@torch.no_grad()
-def probe_cache(source: Source, samples: Samples, device: torch.device) -> dict[str, AttentionHarm]:
-    """The harm to every attention module, from a short pass through the float model."""
+def _probe_batch(samples: Samples) -> dict[str, Tensor]:
+    if not samples.sequences:
+        return samples.batches()[0]
     sequences = [ids[:_PROBE_TOKENS] for ids in samples.sequences]
     longest = max(map(len, sequences))
     chosen = [ids for ids in sequences if len(ids) == longest][: _PROBE_TOKENS // longest]
+    return {"input_ids": torch.tensor(chosen)}
+
+
+@torch.no_grad()
+def probe_cache(source: Source, samples: Samples, device: torch.device) -> dict[str, AttentionHarm]:
+    """The harm to every attention module, from a short pass through the float model."""
     runner, found = Runner(source, device), dict[str, AttentionHarm]()
 
     def watch(name: str, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:
         found[name] = attention_harm(query, key, scaling)
 
-    (hidden,) = runner.embed(batched(chosen))
+    (hidden,) = runner.embed([_probe_batch(samples)])
     for index in track(range(len(source.blocks)), "Trying an fp8 cache"):
         block = read_float_block(source, index)
         module, attention = runner.build(block), block.spec.attention
@@ -71,5 +77,5 @@ def probe_cache(source: Source, samples: Samples, device: torch.device) -> dict[
             if attention:
                 name = block.full_name(attention.module)
                 stack.enter_context(watching_attention(module.get_submodule(attention.module), partial(watch, name)))
-            hidden = runner.run(module, index, hidden)
+            hidden = runner.run(module, index, hidden, 0)
     return found

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.windows import Samples, batched
+from ..data.windows import Samples
 from ..planning import Plan, steps
-from ..quant.matmul import product
 from ..quant.solver import ridge_fit
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
@@ -28,7 +27,7 @@ class Calibration:
         self._plan = plan
         self._ranks = ranks
         self._runner = Runner(plan.source, store.device)
-        self._batches = batched(samples.sequences[ranks.rank :: ranks.size])
+        self._batches = samples.batches(ranks.rank, ranks.size)
         self.streams = {"quantized": States(store)}
         self._fitter: Fitter | None = None
         self._rotation: Tensor | None = None  # of the residual stream
@@ -47,11 +46,10 @@ class Calibration:
             rotation = random_rotation(plan.source.architecture.hidden, rotate.seed)
             self._rotation = ranks.broadcast(rotation).to(store.device)
 
-    def embed(self) -> None:
-        for hidden in self._runner.embed(self._batches):
-            if self._rotation is not None:
-                hidden = product(hidden, self._rotation)
-            for states in self.streams.values():
+    def embed(self, *, resumed: bool) -> None:
+        """A resumed run has its hidden states already, and needs only each block's other arguments."""
+        for hidden in self._runner.embed(self._batches, self._rotation):
+            for states in () if resumed else self.streams.values():
                 states.append(hidden)
 
     def process(self, block: Block) -> None:
@@ -76,7 +74,7 @@ class Calibration:
                 dtype = self._plan.scheme.activations
                 stack.enter_context(measuring_inputs(inputs, block, module, dtype=dtype, ranks=self._ranks))
             for batch, hidden in enumerate(states):
-                states[batch] = self._runner.run(module, block.index, hidden)
+                states[batch] = self._runner.run(module, block.index, hidden, batch)
 
     def _transform(self, block: Block) -> None:
         device, attention = self._runner.device, block.spec.attention
@@ -91,7 +89,8 @@ class Calibration:
                     rotate_values(block, self._ranks.broadcast(rotation).to(device))
                 case steps.BalanceColumns():
                     for feed in block.spec.feeds:
-                        balance_columns(block, feed)
+                        if feed.takes_gains:
+                            balance_columns(block, feed)
 
     def conclude(self) -> OuterMaps:
         """What the head must do: absorb the final norm's weight, undo the rotation, and correct the stream."""

@@ -24,7 +24,7 @@ from ..quant.weight import QuantizedWeight
 from ..results import significant
 from ..runtime.block import Block
 from ..runtime.hooks import input_of, replaying, watching_input, watching_output
-from ..runtime.modules import linear_module, set_weight
+from ..runtime.modules import linear_module, set_tensors
 from ..runtime.ranks import Ranks
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
@@ -45,11 +45,19 @@ class _Trace:
     outputs: States  # of the quantized branch, once it is finished
     exit_weights: list[Tensor] = field(default_factory=list)
     tuple_length: int | None = None  # if the module returns a tuple, which opens with its output
+    flat: bool = False  # the module works on [tokens, channels]
 
     def replayed(self, batch: int) -> object:
-        if self.tuple_length is None:
-            return self.outputs[batch]
-        return (self.outputs[batch], *[None] * (self.tuple_length - 1))
+        output = self.outputs[batch].flatten(0, 1) if self.flat else self.outputs[batch]
+        return output if self.tuple_length is None else (output, *[None] * (self.tuple_length - 1))
+
+
+def _by_sequence(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return values.reshape(*shape[:2], -1)
+
+
+def _stream_reader(entry: Feed) -> str:
+    return entry.source or entry.readers[0]
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,8 @@ class Fitter:
     def fit(self, block: Block) -> None:
         work = _Pass(block, self.runner.build(block), finished=[])
         for trace in self._advance_floats(work):
-            self._fit_entry(work, trace)
+            if trace.branch.entry:
+                self._fit_entry(work, trace, trace.branch.entry)
             self._fit_exit(work, trace)
             work.finished.append(trace)
         for batch in range(len(self.quantized)):
@@ -93,10 +102,11 @@ class Fitter:
         with ExitStack() as stack:
             for trace in work.finished:
                 stack.enter_context(replaying(work.module.get_submodule(trace.branch.module), trace.replayed(batch)))
-            return self.runner.run(work.module, work.block.index, self.quantized[batch])
+            return self.runner.run(work.module, work.block.index, self.quantized[batch], batch)
 
     def _input_of(self, work: _Pass, name: str, batch: int) -> Tensor:
-        return input_of(work.module.get_submodule(name), partial(self._forward, work, batch))
+        values = input_of(work.module.get_submodule(name), partial(self._forward, work, batch))
+        return _by_sequence(values, self.quantized.shapes[batch])
 
     def _token_weights(self, hidden: Tensor) -> Tensor:
         """[B, T, 1], the square root of each token's weight. A few massive tokens would otherwise decide every fit."""
@@ -113,51 +123,64 @@ class Fitter:
             for branch in block.spec.branches
         ]
         for batch, hidden in enumerate(self.floats):
-            streams: list[Tensor] = []  # as each branch finds it, and as the block leaves it
-            outputs: list[Tensor | tuple[Tensor, ...]] = []
-            with ExitStack() as stack:
-                for trace in traces:
-                    entry, part = trace.branch.entry, work.module.get_submodule
-                    stack.enter_context(watching_input(part(entry.source), streams.append))
-                    stack.enter_context(watching_input(part(entry.readers[0]), trace.float_inputs.append))
-                    stack.enter_context(watching_output(part(trace.branch.module), outputs.append))
-                streams.append(self.runner.run(work.module, block.index, hidden))
-            self.floats[batch] = streams[-1]
-
-            for trace, output, before, after in zip(traces, outputs, streams[:-1], streams[1:], strict=True):
-                if isinstance(output, tuple):
-                    trace.tuple_length, output = len(output), output[0]
-                if not trace.branch.post_norm:  # the quantized stream is taken off later, which leaves its error
-                    output = output + before / trace.branch.multiplier
-                bias = block.vectors.get(f"{trace.branch.writer}.bias")
-                trace.targets.append(output if bias is None else output - bias.to(output.device))
-                trace.exit_weights.append(self._token_weights(after))
+            self.floats[batch] = self._trace_batch(work, traces, hidden, batch)
         return traces
 
-    def _fit_entry(self, work: _Pass, trace: _Trace) -> None:
-        block, branch, feed = work.block, trace.branch, trace.branch.entry
+    def _trace_batch(self, work: _Pass, traces: list[_Trace], hidden: Tensor, batch: int) -> Tensor:
+        streams: list[Tensor] = []  # as each entry finds it
+        inputs: list[Tensor] = []
+        outputs: list[Tensor | tuple[Tensor, ...]] = []
+        with ExitStack() as stack:
+            for branch in work.block.spec.branches:
+                part = work.module.get_submodule
+                if branch.entry:
+                    stack.enter_context(watching_input(part(_stream_reader(branch.entry)), streams.append))
+                    stack.enter_context(watching_input(part(branch.entry.readers[0]), inputs.append))
+                stack.enter_context(watching_output(part(branch.module), outputs.append))
+            result = self.runner.run(work.module, work.block.index, hidden, batch)
+
+        streams = [_by_sequence(stream, hidden.shape) for stream in (*streams, result)]
+        for trace, output in zip(traces, outputs, strict=True):
+            branch = trace.branch
+            if isinstance(output, tuple):
+                trace.tuple_length, output = len(output), output[0]
+            trace.flat, output = output.ndim == 2, _by_sequence(output, hidden.shape)
+            if branch.entry:
+                trace.float_inputs.append(_by_sequence(inputs.pop(0), hidden.shape))
+                before = streams.pop(0)
+                if not branch.post_norm:  # the quantized stream is taken off later, which leaves its error
+                    output = output + before / branch.multiplier
+            bias = work.block.vectors.get(f"{branch.writer}.bias")
+            trace.targets.append(output if bias is None else output - bias.to(output.device))
+            trace.exit_weights.append(self._token_weights(streams[0]))
+        return result
+
+    def _fit_entry(self, work: _Pass, trace: _Trace, feed: Feed) -> None:
+        block, branch = work.block, trace.branch
         inputs, weights = States(self.store), []
-        for batch in range(len(self.quantized)):
+        for batch, shape in enumerate(self.quantized.shapes):
             streams: list[Tensor] = []
-            with watching_input(work.module.get_submodule(feed.source), streams.append):
+            with watching_input(work.module.get_submodule(_stream_reader(feed)), streams.append):
                 inputs.append(self._input_of(work, feed.readers[0], batch))
-            weights.append(self._token_weights(streams[0]))
+            stream = _by_sequence(streams[0], shape)
+            weights.append(self._token_weights(stream))
             if not branch.post_norm:
-                trace.targets[batch] = trace.targets[batch] - streams[0] / branch.multiplier
+                trace.targets[batch] = trace.targets[batch] - stream / branch.multiplier
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
         hessian, cross = weighted_moments(_input_errors(rounding, inputs, trace.float_inputs, weights), self.ranks)
         inputs.clear()
         trace.float_inputs.clear()
         self._solve(block, feed, hessian=hessian, cross=cross)
 
-        set_weight(work.module, feed.source, block.vectors[f"{feed.source}.weight"])
-        for name in feed.readers:
+        set_tensors(work.module, {name: v for name, v in block.vectors.items() if name.startswith(f"{feed.source}.")})
+        for name in feed.all_readers:
             work.module.set_submodule(name, linear_module(block, name, dynamic=self.plan.scheme.dynamic))
         work.module.to(self.runner.device)
 
     def _fit_exit(self, work: _Pass, trace: _Trace) -> None:
         block, branch, feed = work.block, trace.branch, trace.branch.exit
-        cache = self.plan.step(steps.MeasureCacheScales) if feed.through == "values" else None
+        attends = block.spec.attention and block.spec.attention.module == branch.module
+        cache = self.plan.step(steps.MeasureCacheScales) if attends else None
         with measuring_cache(cache, block, work.module, ranks=self.ranks) if cache else nullcontext():
             batches = range(len(self.quantized))
             inputs = States(self.store, (self._input_of(work, branch.writer, batch) for batch in batches))
@@ -178,7 +201,7 @@ class Fitter:
         refit = self.plan.step(steps.Refit)
         if refit is None:
             return weight
-        if feed.through == "norm":
+        if any(feed == branch.entry for branch in block.spec.branches):
             missing, ridge = product(weight, cross.T), refit.entry_ridge
         else:
             missing, ridge = cross - product(weight, hessian), refit.exit_ridge

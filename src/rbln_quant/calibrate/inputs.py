@@ -56,7 +56,8 @@ def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: State
         set_input_scale(block, feed, scale, seen)
         if takes_gains and plan.step(steps.AlignInputs):
             gain = gain * _aligned(inputs, gain / scale, ranks)
-    block.rescale(feed, gain)
+    if feed.takes_gains:
+        block.rescale(feed, gain)
     return InputRounding(dtype, gain, scale)
 
 

@@ -43,10 +43,11 @@ def rotate_residual(block: Block, rotation: Tensor) -> None:
     """Make the block work on h @ rotation.T. RMSNorm commutes with that once its weight has moved into the readers."""
     offset = block.architecture.spec.norm_offset
     for branch in block.spec.branches:
+        assert branch.entry
         norm = f"{branch.entry.source}.weight"
         folded = rotation * (block.vectors[norm] + offset).to(rotation.device)
         block.vectors[norm] = torch.full_like(block.vectors[norm], 1 - offset)
-        for name in branch.entry.readers:
+        for name in branch.entry.all_readers:
             block.projections[name].weight = product(block.floats(name), folded)
         block.projections[branch.writer].weight = product(rotation, block.floats(branch.writer).T)
         bias = f"{branch.writer}.bias"

@@ -50,10 +50,17 @@ class Samples:
     sequences: list[list[int]]
     exhausted: bool = False  # all the data was used, so more --samples would give no more
     notes: tuple[str, ...] = ()
+    pictured: tuple[Any, ...] = ()
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
+
+    def batches(self, rank: int = 0, ranks: int = 1) -> list[dict[str, Tensor]]:
+        """A rank's share, as arguments for the model: text first, then each sequence with images by itself."""
+        text = [{"input_ids": ids} for ids in batched(self.sequences[rank::ranks])]
+        first = (rank - len(self.sequences)) % ranks
+        return text + [{"input_ids": each.ids, **each.image} for each in self.pictured[first::ranks]]
 
     def summary(self) -> DataRecord:
         digest = hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest()

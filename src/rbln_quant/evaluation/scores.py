@@ -16,7 +16,7 @@ from ..formats.describe import Source
 from ..formats.plausibility import check_plausible
 from ..options.commands import EvaluateOptions
 from ..options.groups import DEFAULT_SEQ_LEN, HubOptions
-from ..results import Scores
+from ..results import Measures, Scores
 from ..runtime.device import resolve_device
 from ..runtime.loading import Runnable
 from ..runtime.states import Store
@@ -71,18 +71,31 @@ def _not_finite(what: str) -> RblnQuantError:
     return RblnQuantError(f"The {what} are not finite on this text. Check the checkpoint's scales and the reference.")
 
 
-def _score_logits(scores: Scores, streams: Streams, batches: list[Tensor]) -> None:
-    means = token_means(streams, batches)
+def _measures(streams: Streams, targets: dict[int, Tensor]) -> Measures:
+    means = token_means(streams, targets)
     if not all(math.isfinite(mean.loss + mean.kl) for mean in means.values()):
         raise _not_finite("logits")
     perplexities = {name: float(torch.tensor(mean.loss, dtype=torch.float64).exp()) for name, mean in means.items()}
-    whole = list(streams.parts)[-1]
-    scores["perplexity"] = perplexities[whole]
-    if streams.reference:
-        scores["reference_perplexity"] = perplexities[REFERENCE]
-        scores["kl"] = max(0.0, means[whole].kl)
-        scores["top1"] = means[whole].top1
-        scores["kl_by_source"] = added({part: means[part].kl for part in streams.parts})
+    whole, compared = list(streams.parts)[-1], streams.reference is not None
+    return Measures(
+        tokens=sum(int((ids >= 0).sum()) for ids in targets.values()),
+        perplexity=perplexities[whole],
+        reference_perplexity=perplexities.get(REFERENCE),
+        kl=max(0.0, means[whole].kl) if compared else None,
+        top1=means[whole].top1 if compared else None,
+        kl_by_source=added({part: means[part].kl for part in streams.parts}) if compared else None,
+    )
+
+
+def _score_logits(scores: Scores, streams: Streams, samples: Samples) -> None:
+    """The main figures are the text's, or the answers' about images if there is nothing else."""
+    text = dict(enumerate(batched(samples.sequences)))
+    answers = {len(text) + n: each.ids.where(each.answers, -1) for n, each in enumerate(samples.pictured)}
+    if answers:
+        scores["images"] = images = _measures(streams, answers)
+        scores.update(images)
+    if text:
+        scores.update(_measures(streams, text))
 
 
 def _score_embeddings(scores: Scores, streams: Streams, models: list[Source]) -> None:
@@ -107,24 +120,25 @@ def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -
     suspect = check_plausible(reference) if reference else []
     has_logits = not any(source.architecture.headless for source in models)
     samples = _samples(models, options, with_special_tokens=not has_logits)
-    batches = batched(samples.sequences)
+    batches = samples.batches()
     with tempfile.TemporaryDirectory(prefix="rbln-quant-") as folder:
         store = Store(Path(folder), options.memory, resolve_device(options.device))
         streams = run_streams(model, reference, batches=batches, store=store)
         scores = Scores(
-            tokens=sum(ids.numel() for ids in batches),
+            tokens=samples.tokens,
             perplexity=None,
             reference_perplexity=None,
             kl=None,
             top1=None,
             kl_by_source=None,
+            images=None,
             cosine=None,
             worst_cosine=None,
             layers=streams.layers,
             notes=list(samples.notes),
         )
         if has_logits:
-            _score_logits(scores, streams, batches)
+            _score_logits(scores, streams, samples)
         if reference and any(source.embeds for source in models):
             _score_embeddings(scores, streams, models)
     scores["notes"] += suspect

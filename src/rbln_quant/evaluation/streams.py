@@ -17,7 +17,7 @@ from ..runtime.attention import CAPPED
 from ..runtime.block import Block
 from ..runtime.loading import Runnable
 from ..runtime.reading import read_float_block
-from ..runtime.runner import Runner
+from ..runtime.runner import Inputs, Runner
 from ..runtime.states import States, Store
 from ..runtime.weights import table_reader
 
@@ -32,7 +32,7 @@ class Stream:
     def advance(self, block: Block, *, dynamic: bool = False) -> None:
         module = self.runner.build(block, dynamic=dynamic)
         for batch, hidden in enumerate(self.states):
-            self.states[batch] = self.runner.run(module, block.index, hidden)
+            self.states[batch] = self.runner.run(module, block.index, hidden, batch)
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,12 @@ def _advance_parts(parts: dict[str, Stream], block: Block, *, dynamic: bool) -> 
     parts["weights"].advance(block)
 
 
-def run_streams(model: Runnable, reference: Source | None, *, batches: list[Tensor], store: Store) -> Streams:
+def run_streams(model: Runnable, reference: Source | None, *, batches: list[Inputs], store: Store) -> Streams:
     """`reference` runs in float32 with its weights decoded exactly, and no activation or KV rounding."""
     source, runner = model.source, Runner(model.source, store.device)
-    parts = {kind: Stream(runner, States(store, runner.embed(batches))) for kind in _kinds_of_rounding(model)}
+    first, *others = _kinds_of_rounding(model)
+    parts = {first: Stream(runner, States(store, runner.embed(batches)))}
+    parts |= {kind: Stream(runner, States(store, parts[first].states)) for kind in others}
     theirs, their_depth, alike, rotation = None, 0, False, None
     if reference:
         their_runner, their_depth = Runner(reference, store.device, CAPPED), len(reference.blocks)

@@ -36,16 +36,23 @@ class Architecture:
             self._equivalent, config = _relabelled(config, family, second_choice)
         else:
             self._equivalent = Equivalent(spec=family, change="")
-        self.spec = spec = self._equivalent.spec
+        spec = self._equivalent.spec
+        self.config_key = None if spec.may_be_flat and config.get(str(spec.config_key)) is None else spec.config_key
+        settings = _decoder_settings(config, self.config_key)
+        decoder = _decoder_family(config, settings, spec)
+        self.decoder_type = decoder.model_type
+        self.spec = spec = spec.around(decoder)
         self.change = self._equivalent.change
         self.zero_biases = [f"{name}.bias" for name in self._equivalent.zero_biases]
-        self._outer = config
-        self.config = DecoderConfig(_decoder_settings(config, spec), spec.defaults)
+        self.outer = config
+        self.config = DecoderConfig(settings, spec.defaults)
         self._rope = rope_settings(self.config)
-        if self.config.get("use_bidirectional_attention"):
+        if self.config.get("use_bidirectional_attention") not in (None, False, spec.bidirectional):
             raise refusals.bidirectional(config, "use_bidirectional_attention")
         if self.config.get("is_causal") is False:
             raise refusals.bidirectional(config, "is_causal: false")
+        if obstacle := spec.check(self.config):
+            raise refusals.unsupported_settings(config, obstacle)
 
         self.model_type = spec.model_type
         self.class_name = spec.headless_class if self.headless and spec.headless_class else spec.class_name
@@ -53,7 +60,7 @@ class Architecture:
         self.hidden = self.config.hidden
         self.vocabulary = self.config.vocabulary
         self.context = self.config.context
-        self.tied = bool(config.get("tie_word_embeddings", self.config.get("tie_word_embeddings")))
+        self.tied = bool(config.get("tie_word_embeddings") or self.config.get("tie_word_embeddings"))
         self.blocks = [spec.block(self.config, index) for index in range(self.config.layers)]
 
     @property
@@ -69,8 +76,12 @@ class Architecture:
         return any(block.experts for block in self.blocks)
 
     @property
+    def sees_images(self) -> bool:
+        return self.spec.config_key is not None
+
+    @property
     def has_biases(self) -> bool:
-        return any(linear.bias for block in self.blocks for linear in block.linears.values())
+        return any(linear.bias for block in self.blocks for linear in block.projections.values())
 
     @property
     def has_post_norms(self) -> bool:
@@ -121,16 +132,27 @@ class Architecture:
         return stored
 
     def passes_through(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.spec.passes_through)
+        return _matches(name, self.spec.passes_through)
+
+    def writes_to_stream(self, name: str) -> bool:
+        return _matches(name, self.spec.stream_writers)
+
+    def is_token_table(self, name: str) -> bool:
+        return _matches(name, self.spec.token_tables)
+
+    def is_in_tower(self, name: str) -> bool:
+        """Whether a tensor that passes through is needed only for images or sound."""
+        return self.sees_images and not name.startswith(f"{self.names.decoder}.")
 
     def is_unused(self, name: str) -> bool:
         """Whether transformers, too, would load the model without this tensor."""
-        return name.endswith(_RECOMPUTED) or (self.headless and name.startswith(f"{self.spec.names.head}."))
+        is_head = self.headless and name.startswith(f"{self.spec.names.head}.")
+        return is_head or name.endswith(_RECOMPUTED) or _matches(name, self.spec.unused)
 
     def float_config(self) -> dict[str, Any]:
         """The config of this model with an untied head, which transformers 4 and 5 read alike."""
         self.check_equivalent()
-        config = {key: value for key, value in self._outer.items() if key not in _REMOVED_KEYS}
+        config = {key: value for key, value in self.outer.items() if key not in _REMOVED_KEYS}
         dtype = config.get("dtype") or config.get("torch_dtype")
         if dtype not in ("bfloat16", "float16", "float32"):
             dtype = "bfloat16"
@@ -140,9 +162,13 @@ class Architecture:
         decoder |= self.corrections
         if self.type_in_transformers != self.model_type:  # whose class has no default for it
             decoder["head_dim"] = self.config.head_dim
-        if key := self.spec.config_key:
+        if key := self.config_key:
             return config | {key: config[key] | decoder}
         return config | decoder
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _is_headless(config: Mapping[str, Any], family: ModelSpec | Relabelling, saved_headless: bool) -> bool:
@@ -158,13 +184,25 @@ def _is_headless(config: Mapping[str, Any], family: ModelSpec | Relabelling, sav
     return True
 
 
-def _decoder_settings(config: Mapping[str, Any], spec: ModelSpec) -> Mapping[str, Any]:
-    if spec.config_key is None:
+def _decoder_settings(config: Mapping[str, Any], key: str | None) -> Mapping[str, Any]:
+    if key is None:
         return config
-    nested = config.get(spec.config_key)
+    nested = config.get(key)
     if not isinstance(nested, dict):
-        raise bad_setting(spec.config_key, "a JSON object", nested)
+        raise bad_setting(key, "a JSON object", nested)
     return nested
+
+
+def _decoder_family(config: Mapping[str, Any], settings: Mapping[str, Any], spec: ModelSpec) -> ModelSpec:
+    if not spec.decoders:
+        return spec
+    known = {decoder.model_type: decoder for decoder in spec.decoders}
+    named = str(settings.get("model_type", spec.decoders[0].model_type))
+    if named not in known:
+        raise refusals.unsupported_settings(
+            config, f"its language model is a {named}. Use a model built on {', '.join(known)}."
+        )
+    return known[named]
 
 
 def _relabelled(

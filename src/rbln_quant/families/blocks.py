@@ -32,12 +32,17 @@ def switched_biases(config: DecoderConfig) -> tuple[str, ...]:
     return (QUERY, KEY, VALUE, OUTPUT) if config.get("attention_bias") else ()
 
 
+def _entry(norm: str | None, *readers: str) -> Feed:
+    return Feed(norm, readers, through="norm") if norm else Feed.fixed(*readers)
+
+
 def attention(
     config: DecoderConfig,
     *,
     window: int | None = None,
     biased: Collection[str] = (),
     head_norms: bool = False,
+    norm: str | None = BEFORE_ATTENTION,
     post_norm: str | None = None,
 ) -> BlockSpec:
     """Grouped-query attention. With `head_norms`, queries and keys are normalized head by head."""
@@ -48,12 +53,10 @@ def attention(
         VALUE: LinearSpec(Role.VALUE, (keys, hidden), VALUE in biased),
         OUTPUT: LinearSpec(Role.ATTENTION_OUTPUT, (hidden, queries), OUTPUT in biased),
     }
-    norms = {BEFORE_ATTENTION: hidden}
-    if post_norm:
-        norms[post_norm] = hidden
+    norms = {name: hidden for name in (norm, post_norm) if name}
     if head_norms:
         norms |= {f"{ATTENTION}.q_norm": config.head_dim, f"{ATTENTION}.k_norm": config.head_dim}
-    entry = Feed(BEFORE_ATTENTION, (QUERY, KEY, VALUE), through="norm")
+    entry = _entry(norm, QUERY, KEY, VALUE)
     branch = Branch(ATTENTION, entry, Feed(VALUE, (OUTPUT,), through="values"), post_norm=post_norm)
     cache = AttentionSpec(
         module=ATTENTION, heads=config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim, window=window
@@ -71,14 +74,11 @@ def _gated_linears(names: tuple[str, ...], hidden: int, width: int, *, bias: boo
 
 
 def gated_mlp(
-    config: DecoderConfig, *, bias: bool = False, norm: str = AFTER_ATTENTION, post_norm: str | None = None
+    config: DecoderConfig, *, bias: bool = False, norm: str | None = AFTER_ATTENTION, post_norm: str | None = None
 ) -> BlockSpec:
     linears = _gated_linears((GATE, UP, DOWN), config.hidden, config.count("intermediate_size"), bias=bias)
-    norms = {norm: config.hidden}
-    if post_norm:
-        norms[post_norm] = config.hidden
-    entry = Feed(norm, (GATE, UP), through="norm")
-    branch = Branch("mlp", entry, Feed(UP, (DOWN,), through="rows"), post_norm=post_norm)
+    norms = {name: config.hidden for name in (norm, post_norm) if name}
+    branch = Branch("mlp", _entry(norm, GATE, UP), Feed(UP, (DOWN,), through="rows"), post_norm=post_norm)
     return BlockSpec(linears=linears, norms=norms, branches=(branch,))
 
 
@@ -89,5 +89,5 @@ def experts(config: DecoderConfig, *, module: str, names: tuple[str, str, str], 
         full_names = tuple(f"{module}.experts.{expert}.{name}" for name in names)
         linears |= _gated_linears(full_names, config.hidden, width, bias=False)
     spec = ExpertsSpec(module=module, norm=AFTER_ATTENTION, router=f"{module}.gate", linears=tuple(linears))
-    linears[spec.router] = LinearSpec(Role.ROUTER, (count, config.hidden))
+    linears[spec.router] = LinearSpec(Role.ROUTER, (count, config.hidden), in_float=True)
     return BlockSpec(linears=linears, norms={spec.norm: config.hidden}, experts=spec)

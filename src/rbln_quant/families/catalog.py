@@ -1,8 +1,12 @@
 """Every family, by its model_type."""
 
+from .gemma4 import GEMMA4_TEXT
+from .layer_normed import OPT, PHI
+from .qwen3_5 import QWEN3_5_TEXT
 from .relabelled import ERNIE, EXAONE, GRANITE, MINISTRAL, PHI3, SEED_OSS
 from .spec import ModelSpec, Relabelling
 from .text import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE
+from .vision import VISION_FAMILIES
 
 _SPECS: tuple[ModelSpec | Relabelling, ...] = (
     LLAMA,
@@ -12,6 +16,10 @@ _SPECS: tuple[ModelSpec | Relabelling, ...] = (
     GEMMA,
     GEMMA2,
     GEMMA3_TEXT,
+    GEMMA4_TEXT,
+    QWEN3_5_TEXT,
+    PHI,
+    OPT,
     PHI3,
     MINISTRAL,
     EXAONE,
@@ -20,5 +28,6 @@ _SPECS: tuple[ModelSpec | Relabelling, ...] = (
     ERNIE,
     QWEN3_MOE,
     MIXTRAL,
+    *VISION_FAMILIES,
 )
 FAMILIES = {spec.model_type: spec for spec in _SPECS}

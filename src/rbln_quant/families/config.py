@@ -30,7 +30,9 @@ class DecoderConfig:
         self.heads = self.count("num_attention_heads")
         self.kv_heads = self.count("num_key_value_heads", if_null=self.heads)
         self.head_dim = self.count("head_dim", if_null=self.hidden // self.heads)
-        self.positive("rms_norm_eps")
+        for key in ("rms_norm_eps", "layer_norm_eps"):
+            if key in defaults:
+                self.positive(key)
         for key in ("hidden_act", "hidden_activation"):
             if not isinstance(self.get(key) or "", str):
                 raise bad_setting(key, "the name of an activation function", self.get(key))
@@ -42,6 +44,9 @@ class DecoderConfig:
 
     def get(self, key: str) -> Any:
         return self.given.get(key, self.defaults.get(key))
+
+    def changed(self, settings: Mapping[str, Any]) -> "DecoderConfig":
+        return DecoderConfig({**self.given, **settings}, self.defaults)
 
     def count(self, key: str, *, if_null: int | None = None, most: int = 2**31) -> int:
         value = self.get(key)

@@ -13,14 +13,11 @@ class UnsupportedModelError(RblnQuantError):
 
 
 _IN_FLOAT = "`rbln-quant compile` passes the float model to the SDK unquantized."
-_ONLY_QKV = "the SDK's loader would quantize only its queries, keys and values"
 # By model_type: the reason, and the nearest thing that works.
 _KNOWN = {
-    "phi": (_ONLY_QKV, f"Phi-3 and Phi-4 can be quantized, and {_IN_FLOAT}"),
-    "opt": (_ONLY_QKV, _IN_FLOAT),
     "gpt2": ("the SDK's loader would leave every layer of it in float", _IN_FLOAT),
     "gpt_oss": ("the SDK reads its published MXFP4 experts and ignores any other scheme", "Use optimum-rbln itself."),
-    "exaone4": ("the SDK has no class for EXAONE 4.0, and it is not a Llama", "EXAONE 3.5 can be quantized."),
+    "exaone4": ("the SDK has no class for EXAONE 4.0, and it is not a Llama", "EXAONE 3.5 and 4.5 can be quantized."),
     "granitemoe": ("the SDK has no class for its experts", "Dense Granite can be quantized."),
     "granitemoehybrid": ("the SDK has no class for its experts or Mamba layers", "Dense Granite 3 can be quantized."),
     "ernie4_5_moe": ("the SDK has no class for its experts", "Dense ERNIE 4.5 can be quantized."),
@@ -46,10 +43,15 @@ def unknown_family(config: Mapping[str, Any]) -> UnsupportedModelError:
     if known := _KNOWN.get(str(config.get("model_type"))):
         return _refusal(config, *known)
     if "vision_config" in config or "audio_config" in config:
-        return _refusal(config, "it has a tower for images or audio, and only text models are known", _IN_FLOAT)
+        return _refusal(config, "its tower's wiring is not known", f"{supported} If the SDK has its class, {_IN_FLOAT}")
     if any("expert" in key for key in config):
         return _refusal(config, "its wiring is not known, and the SDK would leave its experts uninitialised", supported)
     return _refusal(config, "its wiring is not known", f"{supported} If the SDK has its class, {_IN_FLOAT}")
+
+
+def unsupported_settings(config: Mapping[str, Any], obstacle: str) -> UnsupportedModelError:
+    reason, _, nearest = obstacle.partition(". ")
+    return _refusal(config, reason, nearest)
 
 
 def unknown_head(config: Mapping[str, Any], family: ModelSpec | Relabelling) -> UnsupportedModelError:

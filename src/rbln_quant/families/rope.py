@@ -34,6 +34,8 @@ def _table(key: str, value: object) -> dict[str, Any]:
 
 def rope_settings(config: DecoderConfig) -> dict[str, Any]:
     """The config entries that transformers 4 and 5 read alike."""
+    if "rope_theta" not in config.defaults:  # the family has no RoPE, or only transformers 5 has the family
+        return {}
     new = _table("rope_parameters", config.get("rope_parameters"))
     old = _table("rope_scaling", config.get("rope_scaling"))
     by_layer_type = "rope_local_base_freq" in config.defaults
@@ -56,8 +58,10 @@ def rope_settings(config: DecoderConfig) -> dict[str, Any]:
     main.pop("rope_theta", None)
     if main["rope_type"] == "su":  # as Phi-3 first called it
         main["rope_type"] = "longrope"
+    if main["rope_type"] == "mrope":  # plain RoPE, whose mrope_section shares it out between an image's axes
+        main["rope_type"] = main["type"] = "default"
     _check_scaling(main)
-    scaling = None if main["rope_type"] == "default" else main
+    scaling = None if main["rope_type"] == "default" and "mrope_section" not in main else main
     parameters = main | {"rope_theta": theta}
     settings = {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": parameters}
     if by_layer_type:

@@ -23,6 +23,7 @@ class Role(Enum):
     UP = auto()
     DOWN = auto()
     ROUTER = auto()
+    OTHER = auto()
     HEAD = auto()
 
 
@@ -31,17 +32,32 @@ class LinearSpec:
     role: Role
     shape: Shape  # [out, in]
     bias: bool = False
+    in_float: bool = False  # it is never quantized, being small and sensitive
 
 
 @dataclass(frozen=True)
 class Feed:
     """Linears that share an input, and the module in which a gain on that input can be stored."""
 
-    source: str
+    source: str  # empty if `through` is "nothing"
     readers: tuple[str, ...]
     # norm: the source's weight. rows: the source's rows, one for each channel of the input.
     # values: likewise, but through the KV cache, and several query heads read each value head.
-    through: Literal["norm", "rows", "values"]
+    # nothing: no stored tensor can take a gain, as after an activation function.
+    through: Literal["norm", "rows", "values", "nothing"]
+    float_readers: tuple[str, ...] = ()  # which read the same input, and are never quantized
+
+    @classmethod
+    def fixed(cls, *readers: str) -> "Feed":
+        return cls("", readers, through="nothing")
+
+    @property
+    def takes_gains(self) -> bool:
+        return self.through != "nothing"
+
+    @property
+    def all_readers(self) -> tuple[str, ...]:
+        return self.readers + self.float_readers
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,7 @@ class Branch:
     """A module whose `entry` linears read the residual stream, and whose last linear writes to it."""
 
     module: str
-    entry: Feed
+    entry: Feed | None  # None if it runs beside the branch before it, whose entry has its first linears too
     exit: Feed
     post_norm: str | None = None  # normalizes the output before it joins the stream
     multiplier: float = 1.0  # of the output, as it joins the stream
@@ -68,6 +84,7 @@ class AttentionSpec:
     kv_heads: int
     head_dim: int
     window: int | None  # None where it attends to everything
+    gated: bool = False  # its output is multiplied channel by channel, so the values cannot be rotated
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,7 @@ class BlockSpec:
 
     linears: Mapping[str, LinearSpec]
     norms: Mapping[str, int]  # and the length of each one's weight
+    others: Mapping[str, Shape] = field(default_factory=dict)  # small float tensors, by their whole names
     branches: tuple[Branch, ...] = ()
     attention: AttentionSpec | None = None
     experts: ExpertsSpec | None = None
@@ -92,6 +110,7 @@ class BlockSpec:
         return BlockSpec(
             linears={**self.linears, **later.linears},
             norms={**self.norms, **later.norms},
+            others={**self.others, **later.others},
             branches=self.branches + later.branches,
             attention=self.attention or later.attention,
             experts=self.experts or later.experts,
@@ -100,18 +119,21 @@ class BlockSpec:
     @property
     def projections(self) -> dict[str, LinearSpec]:
         """The linears that get quantized."""
-        return {name: linear for name, linear in self.linears.items() if linear.role != Role.ROUTER}
+        return {name: linear for name, linear in self.linears.items() if not linear.in_float}
 
     @property
     def feeds(self) -> list[Feed]:
-        return [feed for branch in self.branches for feed in (branch.entry, branch.exit)]
+        return [feed for branch in self.branches for feed in (branch.entry, branch.exit) if feed]
+
+    def folded_feeds(self, only_with_bias: bool) -> list[Feed]:
+        return [f for f in self.feeds if not only_with_bias or any(self.linears[name].bias for name in f.readers)]
 
     @property
     def vectors(self) -> dict[str, Shape]:
-        """The norm weights and the biases."""
+        """The norm weights, the biases and the other small tensors."""
         weights = {f"{name}.weight": (length,) for name, length in self.norms.items()}
         biases = {f"{name}.bias": linear.shape[:1] for name, linear in self.linears.items() if linear.bias}
-        return weights | biases
+        return {**weights, **biases, **self.others}
 
 
 @dataclass(frozen=True)
@@ -162,15 +184,34 @@ class ModelSpec:
         default_factory=dict
     )  # a key's legacy value, and its meaning
     type_with_layer_types: str | None = None  # the model_type that transformers takes it for if it has layer_types
+    centred_norms: bool = False  # LayerNorm, which no rotation commutes with
+    bidirectional: object = None  # the value of use_bidirectional_attention that the runtime's class implements
+    check: Callable[[DecoderConfig], str | None] = lambda config: None  # why this config cannot run, and the way out
     config_key: str | None = None  # where the decoder's config is nested
+    may_be_flat: bool = False  # older configs have those settings at the top level instead
+    # Where the nested config's model_type chooses the decoder: the families that it may name, the default first.
+    decoders: tuple["ModelSpec", ...] = ()
     names: Names = field(default_factory=Names)
     renames: Renames = ()
-    passes_through: tuple[str, ...] = ()  # patterns of the tensors outside the decoder, which are copied
-    stream_writers: tuple[str, ...] = ()  # linears among those whose output joins the residual stream
+    # The rest are patterns of tensor names.
+    passes_through: tuple[str, ...] = ()  # outside the blocks, and copied
+    stream_writers: tuple[str, ...] = ()  # those among them whose rows are the residual stream's channels
+    token_tables: tuple[str, ...] = ()  # those with a row for each token, from which the blocks get their arguments
+    unused: tuple[str, ...] = ()  # which transformers, too, leaves out
     auto_class: str = "AutoModelForCausalLM"
     forced_split: str | None = (
         None  # the pattern by which transformers splits this family's text, whatever its files say
     )
+
+    def around(self, decoder: "ModelSpec") -> "ModelSpec":
+        return replace(
+            self,
+            defaults=decoder.defaults,
+            block=decoder.block,
+            norm_offset=decoder.norm_offset,
+            corrections=decoder.corrections,
+            check=decoder.check,
+        )
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,10 @@ class Source:
             for name in spec.projections:
                 yield self.architecture.names.in_block(index, name), self.blocks[index].linears[name]
 
-    def routers(self) -> Iterator[tuple[str, Linear]]:
+    def float_linears(self) -> Iterator[tuple[str, Linear]]:
+        """Those in the blocks that are never quantized, such as routers."""
         for index, spec in enumerate(self.architecture.blocks):
-            if spec.experts:
-                name = spec.experts.router
+            for name in (name for name, linear in spec.linears.items() if linear.in_float):
                 yield self.architecture.names.in_block(index, name), self.blocks[index].linears[name]
 
     @property
@@ -255,7 +255,7 @@ def _block(source: Source, index: int, pool: Pool) -> StoredBlock:
 
 def _linear(source: Source, module: Module, role: Role) -> Linear:
     storage = module.float_storage() or source.producer.storage(module)
-    if bias := module.take("bias"):
+    if not source.architecture.passes_through(f"{module.prefix}.bias") and (bias := module.take("bias")):
         source.stray_biases.append(expect(bias, module.shape[:1]))
     scale = module.take(*INPUT_SCALES)
     if scale and (scale.dtype not in FLOAT_DTYPES or not scale.count):

@@ -41,7 +41,7 @@ def resized_config(config: dict[str, Any], adapter: Adapter, architecture: Archi
         if name != f"{architecture.names.embedding}.weight" or tensor.shape[1:] != (architecture.hidden,):
             continue
         if tensor.shape[0] != architecture.vocabulary:
-            size, key = {"vocab_size": tensor.shape[0]}, architecture.spec.config_key
+            size, key = {"vocab_size": tensor.shape[0]}, architecture.config_key
             return config | ({key: config[key] | size} if key else size)
     return config
 

@@ -34,14 +34,14 @@ class Output:
     scheme: QuantizationConfig
     grid: Grid
     treatments: dict[str, Treatment]  # by each projection's full name
-    transformed_tables: frozenset[str] = frozenset()  # whose values may then be beyond float16's range
+    transformed: frozenset[str] = frozenset()  # the tables and other tensors outside the blocks whose values change
 
     @cached_property
     def contents(self) -> Contents:
         source, head = self.source, self.source.architecture.names.head
         in_float = [head] if head else []
         in_float += [name for name, treatment in self.treatments.items() if treatment == FLOAT]
-        in_float += [name for name, _ in source.routers()]
+        in_float += [name for name, _ in source.float_linears()]
         for name, tensor in source.passed_through.items():
             if name.endswith(".weight") and len(tensor.shape) == 2:
                 in_float.append(name.removesuffix(".weight"))
@@ -70,13 +70,15 @@ class Output:
         tensors: Tensors = {f"{names.final_norm}.weight": ("F32", source.final_norm.shape)}
         if names.head:
             tensors |= self._float_weight(names.head, source.tables[names.head])
-        return tensors | {name: (tensor.dtype, tensor.shape) for name, tensor in source.passed_through.items()}
+        for name, tensor in source.passed_through.items():
+            tensors[name] = ("F32" if name in self.transformed else tensor.dtype, tensor.shape)
+        return tensors
 
     def _float_weight(self, name: str, linear: Linear) -> Tensors:
         dtype = self.target.float_dtype or linear.storage.codes.tensor.dtype
         if linear.quantized or linear.pre_scale or linear.lora or linear.adjustment.gain != 1 or dtype == "F64":
             dtype = "F32"
-        if dtype == "F16" and name in self.transformed_tables:
+        if dtype == "F16" and name in self.transformed:  # it may leave that range
             dtype = "F32"
         return {f"{name}.weight": (dtype, linear.shape)}
 
@@ -85,9 +87,12 @@ class Output:
         names, attention = architecture.names, architecture.blocks[index].attention
         vectors = architecture.blocks[index].vectors
         tensors: Tensors = {names.in_block(index, name): ("F32", shape) for name, shape in vectors.items()}
+        rescaled = {name for feed in architecture.blocks[index].feeds for name in feed.float_readers}
         for name, linear in block.linears.items():
             full_name = names.in_block(index, name)
-            if self.treatments.get(full_name, FLOAT) == FLOAT:
+            if name in rescaled:
+                tensors[f"{full_name}.weight"] = ("F32", linear.shape)
+            elif self.treatments.get(full_name, FLOAT) == FLOAT:
                 tensors |= self._float_weight(full_name, linear)
             else:
                 tensors |= self._quantized_weight(full_name, linear.shape)

@@ -108,7 +108,7 @@ class Module:
     """The tensors below one module's name. Each is taken out of `pool` once understood, so leftovers show."""
 
     def __init__(self, name: str, shape: Shape, pool: dict[str, TensorInfo], *, kind: str = "Linear") -> None:
-        self._prefix = name
+        self.prefix = name
         self._pool = pool
         self.shape = shape
         self.kind = kind  # its class in torch
@@ -116,7 +116,7 @@ class Module:
         self.name = weight.name.rpartition(".")[0] if weight else name  # as the producer's config knows it
 
     def _key(self, spellings: Sequence[str]) -> str:
-        keys = [f"{self._prefix}.{spelling}" for spelling in spellings]
+        keys = [f"{self.prefix}.{spelling}" for spelling in spellings]
         return next((key for key in keys if key in self._pool), keys[0])
 
     def peek(self, *spellings: str) -> TensorInfo | None:

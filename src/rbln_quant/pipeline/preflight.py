@@ -21,6 +21,11 @@ _TOKENS_PER_INPUT = 4  # with fewer, a fit follows the calibration text too clos
 def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tuple[Plan, "Samples | None"]:
     """The plan as it will be run, and the samples if it needs any."""
     notes, samples = check_plausible(plan.source), None
+    if plan.source.architecture.spec.passes_through:
+        from ..runtime.modules import empty_model  # these import transformers
+        from ..runtime.outer import check_outer_tensors
+
+        check_outer_tensors(plan.source, empty_model(plan.source))
     if plan.needs_data:
         from ..calibrate.cache_harm import probe_cache  # these import transformers
         from ..data.windows import load_samples

@@ -56,7 +56,7 @@ def run_pipeline(
     data = samples.summary() if samples else None
 
     with _full_disk(folder), join_ranks(processor) as ranks, ExitStack() as stack, torch.no_grad():
-        if samples and len(samples.sequences) < ranks.size:
+        if samples and len(samples.sequences) + len(samples.pictured) < ranks.size:
             raise RblnQuantError(f"{ranks.size} ranks need at least as many samples: raise --samples.")
         if ranks.leads:
             stack.enter_context(staging.held(overwrite=overwrite))
@@ -134,10 +134,9 @@ def _with_data(plan: Plan, calibration: "Calibration", *, journal: Journal, rank
     blocks, done = len(plan.source.blocks), journal.layers_calibrated(ranks.size)
     _announce_resume(done, blocks, ranks)
     ranks.wait()
+    calibration.embed(resumed=bool(done))
     if done:
         journal.load_states(done - 1, calibration.streams)
-    else:
-        calibration.embed()
     for index in track(range(done, blocks), "Calibrating", show=ranks.leads):
         block = read_planned_block(plan, index)
         calibration.process(block)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..calibrate.transforms import OuterMaps
 from ..formats.decode import tiles
 from ..formats.output import Output
-from ..formats.reader import finite, read_tensor
+from ..formats.reader import finite, read_floats, read_tensor
 from ..formats.writer import ShardWriter
 from ..planning import Plan
 from ..quant.matmul import product
@@ -129,11 +129,12 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
 
     with _tile_pool() as pool:
         for name, projection in block.projections.items():
-            if projection.treatment == FLOAT:
-                assert isinstance(projection.weight, StoredWeight)
+            if projection.treatment != FLOAT:
+                _write_codes(writer, pool, output=plan.output, block=block, name=name)
+            elif isinstance(projection.weight, StoredWeight):
                 _write_floats(writer, pool, name=block.full_name(name), weight=projection.weight)
             else:
-                _write_codes(writer, pool, output=plan.output, block=block, name=name)
+                writer.put(f"{block.full_name(name)}.weight", block.floats(name))
     for name, vector in block.vectors.items():
         writer.put(block.full_name(name), vector)
     if block.kv_scales and block.spec.attention:
@@ -159,8 +160,12 @@ def write_outer_shard(writer: ShardWriter, output: Output, shard: int, maps: Out
 
     norm = read_final_norm(source)
     writer.put(f"{names.final_norm}.weight", norm if maps.head is None else torch.full_like(norm, 1 - spec.norm_offset))
+    folder = source.checkpoint.folder.path
     for name, tensor in source.passed_through.items():
-        values = finite(read_tensor(source.checkpoint.folder.path, tensor), tensor)
-        if maps.rotation is not None and name.rpartition(".")[0] in spec.stream_writers:
-            values = maps.rotation @ values.float()
-        writer.put(name, values)
+        if maps.rotation is not None and source.architecture.writes_to_stream(name):
+            writer.put(name, maps.rotation @ read_floats(folder, tensor))
+        elif len(tensor.shape) == 2:  # a table can be gigabytes
+            for rows in tiles(tensor.shape):
+                writer.put(name, finite(read_tensor(folder, tensor, rows), tensor), rows.start)
+        else:
+            writer.put(name, finite(read_tensor(folder, tensor), tensor))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..errors import RblnQuantError, some
 from ..formats import scales
 from ..scheme import QuantizationConfig, eight_bit_activations
+from .methods import fixed_inputs
 from .request import Request
 
 _CALIBRATE = "`rbln-quant calibrate`"
@@ -22,7 +23,7 @@ class SchemeChooser:
         self.notes: list[str] = []
 
     def scheme(self) -> QuantizationConfig:
-        return self._with_cache(self._with_activations())
+        return self._with_cache(self._foldable(self._with_activations()))
 
     def measures(self, asked: str | None) -> bool:
         """Whether scales are measured anew, for activations or a cache whose option is `asked`."""
@@ -71,6 +72,29 @@ class SchemeChooser:
             )
         self.notes.append(f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {dtype} scales.")
         return plain
+
+    def _foldable(self, scheme: QuantizationConfig) -> QuantizationConfig:
+        """The SDK mishandles static int8 scales, and any static scale beside a bias, unless they are folded away."""
+        options, architecture = self._request.options, self._source.architecture
+        if not scheme.static_activations:
+            return scheme
+        only_with_bias = scheme.activations != "int8"
+        fixed = fixed_inputs(feed for block in architecture.blocks for feed in block.folded_feeds(only_with_bias))
+        if not fixed:
+            return scheme
+        obstacle = (
+            f"the SDK mishandles static {scheme.activations} input scales unless they are folded away, "
+            f"and nothing before {fixed} can take one"
+        )
+        if scheme.activations == "int8" and not architecture.has_biases:
+            if options.static:
+                raise RblnQuantError(f"--static is not possible: {obstacle}. Drop it, for dynamic scales.")
+            self.notes.append(f"Activations become dynamic: {obstacle}.")
+            return replace(scheme, dynamic=True)
+        if options.activations or options.static:
+            raise RblnQuantError(f"Activations cannot be quantized: {obstacle}. Pass --activations fp16.")
+        self.notes.append(f"Activations stay in fp16: {obstacle}.")
+        return replace(scheme, activations="fp16")
 
     def _static_obstacle(self, dtype: str) -> str | None:
         linears, checkpoint = dict(self._source.projections()), self._source.checkpoint

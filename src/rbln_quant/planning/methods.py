@@ -1,7 +1,9 @@
 """Which steps each scheme and effort takes. docs/benchmarks.md has the ablations behind these choices."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
+from ..families import Feed
 from ..formats.describe import Source
 from ..options.groups import DEFAULT_OBSERVER, JobOptions
 from ..scheme import QuantizationConfig
@@ -20,7 +22,15 @@ def rotation_obstacle(source: Source) -> str | None:
         return "the last hidden states are the model's output, and no later layer could turn them back"
     if source.architecture.has_post_norms:
         return f"{source.architecture.model_type} normalizes each branch's output"
+    if source.architecture.spec.centred_norms:
+        return f"{source.architecture.model_type} has LayerNorm, whose centring depends on the basis"
     return None
+
+
+def fixed_inputs(feeds: Iterable[Feed]) -> str:
+    """The linears among these whose input can take no gain, for a message."""
+    readers = [name for feed in feeds if not feed.takes_gains for name in feed.readers]
+    return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in readers))
 
 
 def choose_steps(
@@ -46,7 +56,7 @@ def choose_steps(
     chosen += _fit(scheme, effort) if fits else [steps.Round()]
     if scheme.static_activations and (scheme.activations == "int8" or source.architecture.has_biases):
         chosen.append(steps.FoldInputScales(only_with_bias=scheme.activations != "int8"))
-    if fits and scheme.weights == "int4" and not source.embeds:
+    if fits and scheme.weights == "int4" and not source.embeds and not source.architecture.spec.centred_norms:
         chosen.append(steps.FitHead(ridge=0.01))
     return tuple(chosen)
 
@@ -56,7 +66,9 @@ def _transforms(source: Source, scheme: QuantizationConfig, seed: int) -> list[S
     if rotation_helps(scheme):
         if not rotation_obstacle(source):
             chosen.append(steps.RotateResidual(seed))
-        chosen.append(steps.RotateValues(seed))
+        attentions = source.architecture.attentions
+        if not any(attention.gated for attention in attentions):
+            chosen.append(steps.RotateValues(seed))
     if scheme.weights == "int4":
         chosen.append(steps.BalanceColumns())
     if scheme.activations != "fp16":

@@ -15,7 +15,7 @@ from ..results import AttentionHarm
 from ..scheme import CARRIED, FITTED, RESCALED, ROUNDED
 from . import steps
 from .fine_tune_notes import fine_tune_notes
-from .methods import rotation_obstacle
+from .methods import fixed_inputs, rotation_helps, rotation_obstacle
 from .plan import Plan
 
 _VERBS = {ROUNDED: "rounded to", RESCALED: "moved by value to", FITTED: "fitted to"}
@@ -66,7 +66,7 @@ def _source_notes(plan: Plan) -> Iterator[str]:
     elif architecture.tied and not architecture.headless:
         head = architecture.names.head
         yield f"The config ties the embeddings, but the checkpoint has its own {head}.weight, which is used."
-    if decoded := [name for name, linear in [*source.tables.items(), *source.routers()] if linear.quantized]:
+    if decoded := [name for name, linear in [*source.tables.items(), *source.float_linears()] if linear.quantized]:
         yield f"Decoded to float32, since only projections may be quantized: {some(decoded)}."
     if relabelling := architecture.relabelling:
         yield f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}."
@@ -82,8 +82,11 @@ def _method_notes(plan: Plan) -> Iterator[str]:
         yield "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more."
     if plan.preset.requantizes and treatments == {CARRIED}:
         yield f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
-    if plan.step(steps.RotateValues) and (obstacle := rotation_obstacle(plan.source)):
+    if FITTED in treatments and rotation_helps(plan.scheme) and (obstacle := rotation_obstacle(plan.source)):
         yield f"The residual stream is not rotated: {obstacle}."
+    feeds = [feed for block in plan.source.architecture.blocks for feed in block.feeds]
+    if (plan.step(steps.BalanceColumns) or plan.step(steps.SmoothInputs)) and (fixed := fixed_inputs(feeds)):
+        yield f"The inputs of {fixed} are not rescaled: no stored tensor before them could take the gains."
     if plan.options.data and not plan.needs_data:
         yield f"--data is not used: {plan.scheme} at effort {plan.effort} needs none."
 

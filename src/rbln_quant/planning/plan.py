@@ -48,11 +48,7 @@ class Plan:
     def folded_feeds(self, block: BlockSpec) -> list[Feed]:
         """Where a block's input scales are folded away."""
         fold = self.step(FoldInputScales)
-        if fold is None:
-            return []
-        if not fold.only_with_bias:
-            return block.feeds
-        return [feed for feed in block.feeds if any(block.linears[name].bias for name in feed.readers)]
+        return block.folded_feeds(fold.only_with_bias) if fold else []
 
     def recipe(self) -> Settings:
         """What was asked for, as the manifest records it."""

@@ -57,7 +57,7 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
         scheme=scheme,
         grid=grid,
         treatments=treatments,
-        transformed_tables=_transformed_tables(source, steps),
+        transformed=_transformed(source, steps),
     )
     plan = Plan(
         preset=preset, options=options, effort=effort, output=output, steps=steps, multiplied=frozenset(multiplied)
@@ -70,9 +70,9 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     return replace(plan, notes=(*chooser.notes, *plan_notes(plan)))
 
 
-def _transformed_tables(source: Source, steps: tuple[Step, ...]) -> frozenset[str]:
+def _transformed(source: Source, steps: tuple[Step, ...]) -> frozenset[str]:
     if any(isinstance(step, RotateResidual) for step in steps):
-        return frozenset(source.tables)
+        return frozenset([*source.tables, *filter(source.architecture.writes_to_stream, source.passed_through)])
     if any(isinstance(step, FitHead) for step in steps):
         return frozenset(source.tables.keys() - {source.architecture.names.embedding})
     return frozenset()

@@ -127,6 +127,8 @@ def unfoldable_pre_scales(request: Request) -> set[str]:
 def _takes_pre_scale(request: Request, index: int, feed: Feed) -> bool:
     source, options = request.source, request.options
     block = source.blocks[index]
+    if not feed.takes_gains or feed.float_readers:
+        return False
     if feed.through != "norm" and not request.target.fp8_per_channel:  # a gain per row needs a scale per row
         stays_integer = block.linears[feed.source].storage.is_int and options.weights != "fp8"
         if not stays_integer:

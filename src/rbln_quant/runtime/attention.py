@@ -17,7 +17,7 @@ from transformers.masking_utils import sdpa_mask
 from ..quant.rounding import fake_quantize
 
 IMPLEMENTATION = "rbln_quant"  # for any input
-# For whole sequences without padding or a cache. These never build a mask of length x length.
+# For whole sequences without padding or a cache. For text, these never build a mask of length x length.
 UNPADDED, CAPPED = "rbln_quant_unpadded", "rbln_quant_unpadded_capped"
 
 _QUERY_CHUNK = 256
@@ -30,6 +30,9 @@ class _Window:
     size: int
 
 
+_Mask = _Window | Tensor | None
+
+
 def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     k_scale, v_scale = getattr(module, "k_scale", None), getattr(module, "v_scale", None)
     if k_scale is None or v_scale is None:
@@ -39,7 +42,15 @@ def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
     kwargs.pop("softcap", None)
+    kwargs["is_causal"] = True  # where there is no mask: a prefix that sees itself whole comes with one
     return sdpa_attention_forward(module, query, *_cached(module, key, value), mask, **kwargs)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, *, scaling: float, cap: float | None) -> Tensor:
+    if not cap:
+        return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling)
+    scores = torch.tanh(query @ key.mT * (scaling / cap)) * cap
+    return scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ value
 
 
 def _in_chunks(query: Tensor, key: Tensor, value: Tensor, *, window: int, scaling: float, cap: float | None) -> Tensor:
@@ -51,28 +62,30 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, *, window: int, scalin
         allowed = (distance >= 0) & (distance < window)
         q = query[:, :, queries]
         k, v = (x[:, :, keys].repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-        if cap:
-            scores = torch.tanh(q @ k.mT * (scaling / cap)) * cap
-            outputs.append(scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v)
-        else:
-            outputs.append(F.scaled_dot_product_attention(q, k, v, allowed, scale=scaling))
+        outputs.append(_attend(q, k, v, allowed, scaling=scaling, cap=cap))
     return torch.cat(outputs, 2).transpose(1, 2).contiguous()
 
 
 def _unpadded_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: _Window | None, *, caps: bool, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: _Mask, *, caps: bool, **kwargs: Any
 ) -> Any:
     """Keys arrive after their norm and RoPE. A module's `watch_attention`, if any, sees them before rounding."""
     if watch := getattr(module, "watch_attention", None):
         watch(query, key, value, kwargs["scaling"])
     length, cap = query.shape[2], kwargs.get("softcap") if caps else None
-    size = min(window.size, length) if window else length
+    if isinstance(mask, Tensor):
+        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in _cached(module, key, value))
+        return _attend(query, key, value, mask, scaling=kwargs["scaling"], cap=cap).transpose(1, 2).contiguous(), None
+    size = min(mask.size, length) if mask else length
     if size == length and not cap:
         return _attention(module, query, key, value, None, **kwargs)
     return _in_chunks(query, *_cached(module, key, value), window=size, scaling=kwargs["scaling"], cap=cap), None
 
 
-def _window_for_mask(*, local_size: int | None = None, **_: Any) -> _Window | None:
+def _window_for_mask(*, local_size: int | None = None, **settings: Any) -> _Mask:
+    """A real mask is built only where it is more than causal, as when an image's tokens all see each other."""
+    if not settings.get("allow_is_causal_skip", True):
+        return sdpa_mask(local_size=local_size, **settings)
     return _Window(local_size) if local_size else None
 
 

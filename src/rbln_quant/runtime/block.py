@@ -58,6 +58,7 @@ class Block:
         if feed.through == "norm":
             offset, name = self.architecture.spec.norm_offset, f"{feed.source}.weight"
             self.vectors[name] = (self.vectors[name] + offset) * gain - offset
+            self._scale_bias(feed.source, gain)
             return
         attention = self.spec.attention
         if feed.through == "values" and attention:
@@ -67,14 +68,17 @@ class Block:
                 self.kv_scales = (self.kv_scales[0], self.kv_scales[1] * float(gain))
         source = self.projections[feed.source]
         source.weight = scale_rows(source.weight, gain)
-        bias = f"{feed.source}.bias"
+        self._scale_bias(feed.source, gain)
+
+    def _scale_bias(self, module: str, gain: Tensor) -> None:
+        bias = f"{module}.bias"
         if bias in self.vectors:
             self.vectors[bias] = self.vectors[bias] * gain
 
     def rescale(self, feed: Feed, gain: Tensor) -> None:
         """Multiply the input's channels by `gain` and divide the readers' columns by it: the same function."""
         self.scale_input(feed, gain)
-        for name in feed.readers:
+        for name in feed.all_readers:
             self.projections[name].weight = self.floats(name) / gain
 
     def fold_input_scale(self, feed: Feed) -> None:
@@ -88,3 +92,5 @@ class Block:
             reader.weight = scale_rows(reader.weight, scale)
             reader.input_scale = 1.0
             reader.folded_input_scale = scale
+        for name in feed.float_readers:
+            self.projections[name].weight = scale_rows(self.projections[name].weight, scale)

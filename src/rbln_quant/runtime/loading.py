@@ -12,15 +12,14 @@ from ..formats.manifest import read_manifest
 from ..formats.output import read_output
 from ..formats.plausibility import check_plausible
 from ..formats.producers import SETTINGS_FILES
-from ..formats.reader import read_tensor
 from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
-from ..quant.linear import FloatLinear
 from ..scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
 from .block import Block
 from .modules import empty_model, fill_block, set_weight
+from .outer import check_outer_tensors, fill_outer, set_head
 from .reading import read_final_norm, read_float_block, read_planned_block, read_written_block
 from .weights import table_reader
 
@@ -97,14 +96,11 @@ class Runnable:
         embedding = table_reader(source, names.embedding).floats()
         set_weight(model, names.embedding, embedding)
         set_weight(model, names.final_norm, read_final_norm(source))
-        others = {name: read_tensor(folder.path, tensor) for name, tensor in source.passed_through.items()}
-        others = {name: values.float() if values.is_floating_point() else values for name, values in others.items()}
-        model.load_state_dict(others, strict=False, assign=True)
+        check_outer_tensors(source, model)
+        fill_outer(model, source, source.passed_through)
         if names.head:
             same = source.tables[names.head] == source.tables[names.embedding]
-            model.set_submodule(
-                names.head, FloatLinear(embedding if same else table_reader(source, names.head).floats())
-            )
+            set_head(model, names.head, embedding if same else table_reader(source, names.head).floats())
             if folder.exists(GENERATION_CONFIG):
                 model.generation_config.update(**folder.json(GENERATION_CONFIG))
         return model.eval()

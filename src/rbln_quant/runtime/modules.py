@@ -1,6 +1,7 @@
 """transformers' modules for a model, built empty and then given our tensors."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
     return None if parameter is None else frozen(parameter.detach().to("meta"))
 
 
-def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | None = None) -> Any:
+def empty_model(source: Source, attention: Any = IMPLEMENTATION, layers: int | None = None) -> Any:
     """The model with its parameters on the meta device. Its buffers are real, since they are computed, not stored."""
     architecture = source.architecture
     if architecture.has_experts:
@@ -28,13 +29,17 @@ def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | N
     settings = copy.deepcopy(float_config(source))
     del settings["model_type"]
     if layers is not None:
-        decoder = settings[architecture.spec.config_key] if architecture.spec.config_key else settings
+        decoder = settings[architecture.config_key] if architecture.config_key else settings
         decoder["num_hidden_layers"] = layers
         if decoder.get("layer_types"):
             decoder["layer_types"] = decoder["layer_types"][:layers]
+        if decoder.get("per_layer_config"):
+            decoder["per_layer_config"] = {k: v for k, v in decoder["per_layer_config"].items() if int(k) < layers}
     auto_class = getattr(transformers, "AutoModel" if architecture.headless else architecture.spec.auto_class)
     try:
         config = transformers.CONFIG_MAPPING[architecture.type_in_transformers].from_dict(settings)
+        if key := architecture.spec.config_key:  # towers keep transformers' own attention
+            attention = dict.fromkeys(config.sub_configs, "sdpa") | {"": "sdpa", key: attention}
         with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
             model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attention)
     except Exception as error:  # transformers validates with many exception types
@@ -46,6 +51,14 @@ def empty_model(source: Source, attention: str = IMPLEMENTATION, layers: int | N
 
 def set_weight(model: nn.Module, name: str, values: Tensor) -> None:
     model.get_submodule(name).weight = frozen(values)
+
+
+def set_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Parameters or buffers, by their whole names."""
+    for name, values in tensors.items():
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        setattr(module, attribute, frozen(values) if isinstance(getattr(module, attribute), nn.Parameter) else values)
 
 
 def linear_module(block: Block, name: str, *, dynamic: bool = False) -> nn.Module:
@@ -60,8 +73,9 @@ def fill_block(module: nn.Module, block: Block, *, dynamic: bool = False) -> nn.
     """Give an empty decoder layer the block's linears, norms and KV scales."""
     for name in block.projections:
         module.set_submodule(name, linear_module(block, name, dynamic=dynamic))
-    for name in block.spec.norms:
-        set_weight(module, name, block.vectors[f"{name}.weight"])
+    set_tensors(
+        module, {name: v for name, v in block.vectors.items() if name.rpartition(".")[0] not in block.projections}
+    )
     if block.kv_scales and block.spec.attention:
         attention = module.get_submodule(block.spec.attention.module)
         attention.register_buffer("k_scale", torch.tensor(block.kv_scales[0]))

@@ -1,32 +1,58 @@
 """Run transformers' own model a block at a time, with no more than a block's weights in memory."""
 
 import copy
-from collections.abc import Iterator
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..formats.decode import tiles
+from ..errors import RblnQuantError
 from ..formats.describe import Source
-from ..quant.linear import FloatLinear
+from ..progress import track
+from ..quant.matmul import product
 from .attention import UNPADDED
 from .block import Block
 from .hooks import input_of, replaying
 from .modules import empty_model, fill_block, set_weight
+from .outer import check_outer_tensors, empty_outer, fill_outer, holding_rows, set_head
 from .reading import read_final_norm
 from .weights import table_reader
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Inputs = dict[str, Tensor]  # input_ids, and whatever else the model's processor gives
+
+
+@dataclass
+class _Call:
+    """What the model does around a block, for one batch."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    added: Tensor | None = None  # to the block's output, as a tower's inner features are in some families
 
 
 class _Recorder(nn.Module):
-    """Stands in for a block, and keeps the arguments that were meant for it."""
+    """Stands in for a block. It returns zeros, so whatever the next one gets was added in between."""
 
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self.arguments = (args, kwargs)
-        return hidden
+        self.hidden, self.call = hidden, _Call(args, kwargs)
+        return torch.zeros_like(hidden)
+
+
+class _LastHiddenState:
+    """Stands in for a decoder's output, of which a head needs nothing else."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.last_hidden_state = values
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 class Runner:
@@ -35,53 +61,82 @@ class Runner:
     def __init__(self, source: Source, device: torch.device, attention: str = UNPADDED) -> None:
         self.source = source
         self.device = device
-        self._names = source.architecture.names
+        architecture = source.architecture
+        self._names = architecture.names
         self._model = empty_model(source, attention)
+        check_outer_tensors(source, self._model)
         self._decoder = self._model.get_submodule(self._names.decoder)
         self._empty_blocks = list(self._model.get_submodule(self._names.blocks))
         self._recorders = [_Recorder() for _ in self._empty_blocks]
         self._model.set_submodule(self._names.blocks, nn.ModuleList(self._recorders))
+        self._calls: list[list[_Call]] = []  # by batch, then by block
+
+        self._tower = [name for name in source.passed_through if architecture.is_in_tower(name)]
+        self._token_tables = [name for name in source.passed_through if architecture.is_token_table(name)]
+        fill_outer(self._model, source, source.passed_through.keys() - {*self._tower, *self._token_tables}, device)
+        empty_outer(self._model, self._tower, device)
         set_weight(self._model, self._names.final_norm, read_final_norm(source).to(device))
-        for module in self._decoder.modules():
+        for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self._arguments = lru_cache(maxsize=64)(self._record)
 
-    def _blank(self, batch: int, length: int) -> dict[str, Any]:
-        """Arguments for a forward pass whose embeddings do not matter."""
-        return {"inputs_embeds": torch.zeros(batch, length, 1, device=self.device), "use_cache": False}
+    @contextmanager
+    def _front(self, batches: Sequence[Inputs]) -> Iterator[None]:
+        """Hold what comes before the blocks: the tables' rows that are used, and the tower if there are images."""
+        # Some families look an image's tokens up as 0 or as padding, and read the padding's row by its own number.
+        padding = self._decoder.config.pad_token_id if self._token_tables else 0
+        used = torch.cat([torch.arange((padding or 0) + 1), *(each["input_ids"].flatten() for each in batches)])
+        if self.source.architecture.sees_images and self._decoder.config.pad_token_id is not None:
+            used = torch.cat([used, torch.tensor([self._decoder.config.pad_token_id])])
+        tables = [self._names.embedding, *(name.removesuffix(".weight") for name in self._token_tables)]
+        with ExitStack() as stack:
+            for name in tables:
+                stack.enter_context(holding_rows(self._model, self.source, name, used.unique(), self.device))
+            if any(len(inputs) > 1 for inputs in batches):
+                fill_outer(self._model, self.source, self._tower, self.device)
+                stack.callback(empty_outer, self._model, self._tower, self.device)
+            yield
 
-    def _record(self, length: int) -> list[Arguments]:
-        """Each block's own mask and positions, which differ between blocks in some families."""
-        input_of(self._model.get_submodule(self._names.final_norm), partial(self._decoder, **self._blank(1, length)))
-        return [recorder.arguments for recorder in self._recorders]
+    def _record(self, inputs: Inputs, rotation: Tensor | None) -> tuple[Tensor, list[_Call]]:
+        """The first block's input, and each block's own mask and positions, which differ in some families."""
+        forward = partial(self._model, **{name: values.to(self.device) for name, values in inputs.items()})
+        try:
+            last = input_of(self._model.get_submodule(self._names.final_norm), partial(forward, use_cache=False))
+        except ValueError as error:
+            if len(inputs) == 1:
+                raise
+            raise RblnQuantError(
+                f"{self.source.checkpoint.folder.name} rejects what its processor makes of an image ({error}). "
+                "Restore the model's own processor files and config.json."
+            ) from error
+        first, *between = [vars(recorder).pop("hidden") for recorder in self._recorders]
+        calls = [recorder.call for recorder in self._recorders]
+        for call, added in zip(calls, [*between, last], strict=True):
+            if len(inputs) > 1 and added.any():
+                call.added = added if rotation is None else product(added, rotation)
+        return first if rotation is None else product(first, rotation), calls
 
-    def embed(self, batches: list[Tensor]) -> Iterator[Tensor]:
-        """The first block's input for each batch of token ids. Only the rows of the table that they use are held."""
-        table = table_reader(self.source, self._names.embedding)
-        used = torch.cat([ids.flatten() for ids in batches]).unique()
-        parts = []
-        for rows in tiles(table.shape):
-            wanted = used[(used >= rows.start) & (used < rows.stop)]
-            if len(wanted):
-                parts.append(table.floats(rows)[wanted - rows.start])
-        embedding = self._model.get_submodule(self._names.embedding)
-        embedding.padding_idx = None
-        empty = embedding.weight
-        set_weight(self._model, self._names.embedding, torch.cat(parts).to(self.device))
-        for ids in batches:
-            positions = torch.searchsorted(used, ids.contiguous()).to(self.device)
-            yield input_of(self._recorders[0], partial(self._decoder, input_ids=positions, use_cache=False))
-        embedding.weight = empty
+    def embed(self, batches: Sequence[Inputs], rotation: Tensor | None = None) -> Iterator[Tensor]:
+        """The first block's input for each batch, in the stream's basis. `run` then knows batches by their number."""
+        self._calls, by_shape = [], dict[torch.Size, list[_Call]]()
+        has_images = any(len(inputs) > 1 for inputs in batches)
+        with self._front(batches):
+            for inputs in track(batches, "Encoding images", unit="step", show=has_images):
+                hidden, calls = self._record(inputs, rotation)
+                if len(inputs) == 1 and not self._token_tables:  # then only the shape matters
+                    calls = by_shape.setdefault(inputs["input_ids"].shape, calls)
+                self._calls.append(calls)
+                yield hidden
 
     def build(self, block: Block, *, dynamic: bool = False) -> nn.Module:
         shared = {id(self._decoder.config): self._decoder.config}
         empty = copy.deepcopy(self._empty_blocks[block.index], shared)
         return fill_block(empty, block, dynamic=dynamic).to(self.device)
 
-    def run(self, module: nn.Module, index: int, hidden: Tensor) -> Tensor:
-        args, kwargs = self._arguments(hidden.shape[1])[index]
-        return module(hidden, *args, **kwargs)
+    def run(self, module: nn.Module, index: int, hidden: Tensor, batch: int) -> Tensor:
+        call = self._calls[batch][index]
+        hidden = module(hidden, *call.args, **call.kwargs)
+        return hidden if call.added is None else hidden + call.added
 
     def last_hidden_state(self, hidden: Tensor) -> Tensor:
         """From the last block's output to the decoder's."""
@@ -91,7 +146,11 @@ class Runner:
         """From the last block's output [tokens, channels], through whatever the model does around its head."""
         assert self._names.head
         if self._model.get_submodule(self._names.head).weight.is_meta:
-            head = FloatLinear(table_reader(self.source, self._names.head).floats())
-            self._model.set_submodule(self._names.head, head.to(self.device))
-        with replaying(self._recorders[-1], hidden[:, None]):
-            return self._model(**self._blank(len(hidden), 1)).logits[:, 0]
+            set_head(
+                self._model, self._names.head, table_reader(self.source, self._names.head).floats().to(self.device)
+            )
+        output = _LastHiddenState(self.last_hidden_state(hidden[None]))
+        with ExitStack() as stack:
+            for module in {self._model.base_model, self._decoder}:  # a head's class calls one or the other
+                stack.enter_context(replaying(module, output))
+            return self._model(inputs_embeds=hidden[None]).logits[0]

@@ -1,0 +1,154 @@
+"""The vision-language families: a text decoder behind a tower and a projector, which stay in float."""
+
+from dataclasses import replace
+from typing import Any
+
+from .blocks import AFTER_ATTENTION, attention, gated_mlp, switched_biases, window_of
+from .config import DecoderConfig
+from .gemma4 import GEMMA4_TEXT, per_layer_tensors
+from .qwen3_5 import QWEN3_5_TEXT
+from .spec import BlockSpec, ModelSpec, Names
+from .text import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, sizes
+
+_DECODER = "model.language_model"
+# Index buffers that old releases of transformers saved, and the draft layers for speculative decoding.
+_UNUSED = ("*.embeddings.position_ids", "mtp.*")
+
+
+def _behind_a_tower(decoder: ModelSpec, *, model_type: str, class_name: str, **settings: Any) -> ModelSpec:
+    shared: dict[str, Any] = {"names": Names(decoder=_DECODER), "unused": _UNUSED}
+    outer = ModelSpec(
+        model_type=model_type,
+        class_name=f"{class_name}ForConditionalGeneration",
+        defaults={},
+        block=decoder.block,
+        config_key="text_config",
+        auto_class="AutoModelForImageTextToText",
+        **shared | settings,
+    )
+    return outer.around(decoder)
+
+
+def _with_visual(decoder: ModelSpec, *writers: str, **settings: Any) -> ModelSpec:
+    """The Qwen-VL layout. `writers` are the modules of the tower whose output joins the residual stream."""
+    return _behind_a_tower(
+        decoder,
+        renames=(
+            (r"^(visual|language_model)\.", r"model.\1."),
+            (r"^model\.(?=(embed_tokens|layers|norm)\.)", f"{_DECODER}."),
+        ),
+        passes_through=("model.visual.*",),
+        stream_writers=tuple(f"model.visual.{name}.*" for name in writers),
+        **settings,
+    )
+
+
+_QWEN2_VL_TEXT = replace(
+    QWEN2,
+    defaults=sizes(vocabulary=152064, hidden=8192, intermediate=29568, layers=80, heads=64, context=32768)
+    | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    | {"sliding_window": 4096, "max_window_layers": 80},
+)
+QWEN2_VL = _with_visual(_QWEN2_VL_TEXT, "merger.mlp.2", model_type="qwen2_vl", class_name="Qwen2VL", may_be_flat=True)
+QWEN2_5_VL = replace(QWEN2_VL, model_type="qwen2_5_vl", class_name="Qwen2_5_VLForConditionalGeneration")
+
+
+def _qwen3_vl_block(config: DecoderConfig, index: int) -> BlockSpec:
+    return attention(config, biased=switched_biases(config), head_norms=True) + gated_mlp(config)
+
+
+_QWEN3_VL_TEXT = replace(
+    QWEN3,
+    defaults=sizes(vocabulary=151936, hidden=4096, intermediate=22016, layers=32, heads=32, context=128000)
+    | {"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
+    block=_qwen3_vl_block,
+)
+QWEN3_VL = _with_visual(
+    _QWEN3_VL_TEXT,
+    "merger.linear_fc2",
+    "deepstack_merger_list.*.linear_fc2",
+    model_type="qwen3_vl",
+    class_name="Qwen3VL",
+)
+QWEN3_5 = _with_visual(QWEN3_5_TEXT, "merger.linear_fc2", model_type="qwen3_5", class_name="Qwen3_5")
+
+
+def _exaone4_block(config: DecoderConfig, index: int) -> BlockSpec:
+    """Its norms come after the branches, and none before."""
+    by_pattern = not config.get("layer_types") and config.get("sliding_window") is not None
+    slides = by_pattern and (index + 1) % config.count("sliding_window_pattern") != 0
+    window = window_of(config, index, slides=slides)
+    first = attention(config, window=window, head_norms=True, norm=None, post_norm=AFTER_ATTENTION)
+    return first + gated_mlp(config, norm=None, post_norm="post_feedforward_layernorm")
+
+
+_EXAONE4 = ModelSpec(
+    model_type="exaone4",
+    class_name="Exaone4ForCausalLM",
+    defaults=sizes(vocabulary=102400, hidden=4096, intermediate=16384, layers=32, heads=32, context=2048)
+    | {"num_key_value_heads": 32, "rms_norm_eps": 1e-5, "sliding_window": 4096, "sliding_window_pattern": 4},
+    block=_exaone4_block,
+)
+EXAONE4_5 = _with_visual(_EXAONE4, model_type="exaone4_5", class_name="Exaone4_5_")
+
+
+def _with_projector(*decoders: ModelSpec, writers: tuple[str, ...] = (), **settings: Any) -> ModelSpec:
+    """The LLaVA layout, whose published checkpoints have the language model with its head as a part."""
+    return _behind_a_tower(
+        decoders[0],
+        decoders=decoders,
+        renames=(
+            (r"^language_model\.lm_head\.", "lm_head."),
+            (r"^(model\.)?language_model\.(model\.)?", f"{_DECODER}."),
+            (r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower."),
+            (r"^(multi_modal_projector\.|image_newline$)", r"model.\1"),
+        ),
+        passes_through=("model.vision_tower.*", "model.multi_modal_projector.*", "model.image_newline"),
+        stream_writers=(*(f"model.multi_modal_projector.{name}.*" for name in writers), "model.image_newline"),
+        **settings,
+    )
+
+
+_LLAMA_LIKE = (LLAMA, MISTRAL, QWEN2, QWEN3)
+GEMMA3 = _with_projector(GEMMA3_TEXT, model_type="gemma3", class_name="Gemma3")
+LLAVA = _with_projector(*_LLAMA_LIKE, writers=("linear_2",), model_type="llava", class_name="Llava")  # and Pixtral
+LLAVA_NEXT = _with_projector(*_LLAMA_LIKE, writers=("linear_2",), model_type="llava_next", class_name="LlavaNext")
+PALIGEMMA = _with_projector(
+    GEMMA, GEMMA2, writers=("linear",), model_type="paligemma", class_name="PaliGemma", bidirectional=True
+)
+
+IDEFICS3 = _behind_a_tower(
+    LLAMA,
+    model_type="idefics3",
+    class_name="Idefics3",
+    decoders=_LLAMA_LIKE,
+    names=Names(decoder="model.text_model"),
+    passes_through=("model.vision_model.*", "model.connector.*"),
+    stream_writers=("model.connector.modality_projection.proj.*",),
+)
+
+GEMMA4 = _behind_a_tower(
+    GEMMA4_TEXT,
+    model_type="gemma4",
+    class_name="Gemma4",
+    bidirectional="vision",
+    passes_through=(
+        *(f"model.{part}.*" for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio")),
+        *per_layer_tensors(_DECODER),
+    ),
+    token_tables=GEMMA4_TEXT.token_tables,
+)
+
+VISION_FAMILIES = (
+    QWEN2_VL,
+    QWEN2_5_VL,
+    QWEN3_VL,
+    EXAONE4_5,
+    QWEN3_5,
+    GEMMA3,
+    GEMMA4,
+    IDEFICS3,
+    LLAVA,
+    LLAVA_NEXT,
+    PALIGEMMA,
+)
