@@ -2,6 +2,7 @@
 
 peer.py model-free SOURCE OUT                   bf16 -> per-channel fp8, no data
 peer.py fp8|int4|spinquant SOURCE OUT TEXT      calibrated on 32 x 512 tokens
+peer.py block-fp8 SOURCE OUT TEXT SAMPLES       experts too, with KV scales from SAMPLES x 512 tokens
 """
 
 import sys
@@ -19,9 +20,10 @@ def recipe(mode):
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    if mode == "fp8":
+    if mode.endswith("fp8"):
         kv = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
-        return [QuantizationModifier(scheme="FP8", kv_cache_scheme=kv, targets="Linear", ignore=["lm_head"])]
+        scheme = "FP8" if mode == "fp8" else "FP8_BLOCK"
+        return [QuantizationModifier(scheme=scheme, kv_cache_scheme=kv, targets="Linear", ignore=["lm_head"])]
     int4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "channel", "observer": "mse"}
     gptq = GPTQModifier(config_groups={"g": {"targets": ["Linear"], "weights": int4}}, ignore=["lm_head"])
     if mode == "int4":
@@ -31,7 +33,7 @@ def recipe(mode):
     return [SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard"), gptq]
 
 
-def calibrated(mode, source, out, text):
+def calibrated(mode, source, out, text, samples=32):
     import torch
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -42,13 +44,15 @@ def calibrated(mode, source, out, text):
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(source)
-    ids = windows(tokenizer, Path(text).read_text("utf-8"), 32)
+    ids = windows(tokenizer, Path(text).read_text("utf-8"), int(samples))
     data = Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()})
     # float32, because bfloat16 matrix products are 100 times slower on CPUs without native support
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    sizes = {"max_seq_length": 512, "num_calibration_samples": 32}
+    sizes = {"max_seq_length": 512, "num_calibration_samples": len(ids)}
+    if mode == "block-fp8":  # no expert has an input scale, so none needs the tokens of the others
+        sizes["moe_calibrate_all_experts"] = False
     oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe(mode), **sizes)
-    unpacked = {} if mode == "fp8" else {"quantization_format": "int-quantized"}
+    unpacked = {} if mode.endswith("fp8") else {"quantization_format": "int-quantized"}
     model.save_pretrained(out, save_compressed=True, **unpacked)
 
 

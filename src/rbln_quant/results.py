@@ -29,6 +29,7 @@ class ProjectionRecord(TypedDict):
     input: NotRequired[Range]
     folded_input_scale: NotRequired[float]
     damping: NotRequired[float]
+    tokens: NotRequired[int]  # of the calibration data that were routed to its expert
 
 
 class BlockRecord(TypedDict):

@@ -27,7 +27,7 @@ def suggested(result):
 
 
 def experts(folder):
-    return random_model(folder, "mixtral", num_local_experts=2)
+    return random_model(folder, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=32)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,6 @@ def test_every_next_command_runs(model, options, source, cli):
             ["--activations int8", "--kv-cache fp8"],
         ),
         (lambda _: CORPUS / "base-llama", ["quantize", "--weights", "fp8", "--static"], ["--activations fp8"]),
-        (experts, ["quantize", "--weights", "fp8", "--layout", "vllm"], ["--weights int8"]),
     ],
 )
 def test_each_flag_that_a_refusal_offers_works(model, words, wanted, source, cli):
@@ -87,7 +86,7 @@ def test_the_next_command_after_writing_into_the_current_folder(out, cli, monkey
 
 
 def test_the_way_out_for_float_experts_works_at_once(source, cli):
-    words = ["quantize", experts(source), "-o", "out", "--weights", "fp8"]
+    words = ["quantize", random_model(source, "granitemoe", num_local_experts=2), "-o", "out", "--weights", "fp8"]
     flags = re.findall(r"--\w+ \w+", cli(*words).stderr)
     assert flags and cli(*words, *" ".join(flags).split()).exit_code == 0
 

@@ -12,7 +12,7 @@ import rbln_quant
 from rbln_quant.families import FAMILIES, Architecture
 
 IN_TRANSFORMERS = [name for name in FAMILIES if name != "exaone"]
-SMALL = {"num_hidden_layers": 7, "num_attention_heads": 32, "hidden_size": 256, "num_local_experts": 2}
+SMALL = {"num_hidden_layers": 7, "num_attention_heads": 32, "hidden_size": 256, "num_local_experts": 8}
 VARIANTS = {
     "defaults": {},
     "null heads": SMALL | {"num_key_value_heads": None, "head_dim": 8},
@@ -47,7 +47,7 @@ def meaning(model):
 
 def windows_of(model):
     config = model.config
-    if config.model_type in ("llama", "gemma", "granite", "seed_oss", "ernie4_5"):
+    if config.model_type in ("llama", "gemma", "granite", "granitemoe", "seed_oss", "ernie4_5"):
         return [None] * config.num_hidden_layers
     if config.model_type in ("mistral", "mixtral", "phi3", "qwen3_moe"):
         return [config.sliding_window] * config.num_hidden_layers

@@ -5,8 +5,8 @@ import importlib.util
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import unpack_from_int32
-from support import ATOM, TEXT, edited, float_logits, random_model, read_json, relative, token_ids
+from support import ATOM, TEXT, read_json, relative, token_ids
+from tiny_experts import MIXTURES
 from tiny_models import MODELS, outputs, scales_for, tiny
 from tiny_vision import VISION_MODELS
 
@@ -14,12 +14,11 @@ import rbln_quant
 from rbln_quant.families import FAMILIES
 
 DATA = {"samples": 8, "seq_len": 128}
-EXPERTS = {"mixtral": {"num_local_experts": 4}, "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32}}
 
 
 def test_no_family_is_left_out():
     tested = {model_type for model_type, _, _ in (*MODELS.values(), *VISION_MODELS.values())}
-    assert tested | EXPERTS.keys() == FAMILIES.keys()
+    assert tested | MIXTURES.keys() == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -55,18 +54,3 @@ def test_family(name, tmp_path):
     if not importlib.util.find_spec("optimum"):
         pytest.skip("the rest needs optimum-rbln, which pins transformers")
     assert rbln_quant.compile(int4, npu=ATOM, dry_run=True, batch_size=2)["logit_error"] < 1e-4
-
-
-@pytest.mark.parametrize("family", EXPERTS)
-def test_family_with_experts(family, source, out, tmp_path):
-    """They are written for vLLM alone, so transformers gets the weights as compressed-tensors decodes them."""
-
-    def decode(stored):
-        for name in [key.removesuffix("_packed") for key in stored if key.endswith("_packed")]:
-            codes = unpack_from_int32(stored.pop(f"{name}_packed"), 8, stored.pop(f"{name}_shape"))
-            stored[name] = codes * stored.pop(f"{name}_scale")
-
-    random_model(source, family, num_experts_per_tok=4, **EXPERTS[family])
-    rbln_quant.quantize(source, out, weights="int8", layout="vllm")
-    decoded = edited(out, tmp_path / "decoded", decode, lambda config: config.pop("quantization_config"))
-    assert relative(float_logits(decoded, token_ids()), float_logits(source, token_ids())) < 0.06

@@ -15,6 +15,7 @@ from ..runtime.ranks import Ranks
 from ..runtime.reading import read_final_norm
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
+from .experts import counting_tokens
 from .fitting import Fitter
 from .moments import weighted_moments
 from .normal_scales import keep_scales_normal
@@ -68,6 +69,7 @@ class Calibration:
         block.round()
         module, states = self._runner.build(block), self.streams["quantized"]
         with ExitStack() as stack:
+            stack.enter_context(counting_tokens(block, module, self._ranks))
             if cache := self._plan.step(steps.MeasureCacheScales):
                 stack.enter_context(measuring_cache(cache, block, module, ranks=self._ranks))
             if inputs := self._plan.step(steps.MeasureInputScales):
@@ -79,7 +81,8 @@ class Calibration:
     def _transform(self, block: Block) -> None:
         device, attention = self._runner.device, block.spec.attention
         for name, projection in block.projections.items():
-            projection.weight = block.floats(name).to(device)
+            if name not in block.spec.routed:
+                projection.weight = block.floats(name).to(device)
         for step in self._plan.steps:
             match step:
                 case steps.RotateResidual() if self._rotation is not None:

@@ -9,7 +9,7 @@ is run up to each linear in turn, with the branches that are finished replaying 
 
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -28,6 +28,7 @@ from ..runtime.modules import linear_module, set_tensors
 from ..runtime.ranks import Ranks
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
+from .experts import ExpertFitter, watching_experts
 from .inputs import InputRounding, choose_input_rounding
 from .moments import weighted_moments
 from .observers import measuring_cache
@@ -87,15 +88,33 @@ class Fitter:
 
     def fit(self, block: Block) -> None:
         work = _Pass(block, self.runner.build(block), finished=[])
-        for trace in self._advance_floats(work):
+        with watching_experts(block, work.module, self.store) as expert_inputs:
+            traces = self._advance_floats(work)
+        for trace in traces:
             if trace.branch.entry:
                 self._fit_entry(work, trace, trace.branch.entry)
             self._fit_exit(work, trace)
             work.finished.append(trace)
+        if block.spec.experts:
+            self._fit_experts(work, expert_inputs)
         for batch in range(len(self.quantized)):
             self.quantized[batch] = self._forward(work, batch)
         for trace in work.finished:
             trace.outputs.clear()
+
+    def _fit_experts(self, work: _Pass, float_inputs: States) -> None:
+        def solve(feed: Feed, *, hessian: Tensor, cross: Tensor, plan: Plan, tokens: int) -> None:
+            replace(self, plan=plan, tokens=tokens)._solve(work.block, feed, hessian=hessian, cross=cross)
+
+        ExpertFitter(
+            plan=self.plan,
+            ranks=self.ranks,
+            store=self.store,
+            block=work.block,
+            module=work.module,
+            forward=partial(self._forward, work),
+            solve=solve,
+        ).fit(float_inputs)
 
     def _forward(self, work: _Pass, batch: int) -> Tensor:
         """The block on a batch of the quantized stream."""
@@ -201,7 +220,7 @@ class Fitter:
         refit = self.plan.step(steps.Refit)
         if refit is None:
             return weight
-        if any(feed == branch.entry for branch in block.spec.branches):
+        if feed.through == "norm" or any(feed == branch.entry for branch in block.spec.branches):
             missing, ridge = product(weight, cross.T), refit.entry_ridge
         else:
             missing, ridge = cross - product(weight, hessian), refit.exit_ridge

@@ -53,6 +53,25 @@ def rotate_residual(block: Block, rotation: Tensor) -> None:
         bias = f"{branch.writer}.bias"
         if bias in block.vectors:
             block.vectors[bias] = rotation.cpu() @ block.vectors[bias]
+    _rotate_experts(block, rotation)
+
+
+def _rotate_experts(block: Block, rotation: Tensor) -> None:
+    """Routed experts stay on disk, and get their new basis as each one is read."""
+    experts, offset = block.spec.experts, block.architecture.spec.norm_offset
+    if experts is None:
+        return
+    norm = f"{experts.norm}.weight"
+    folded = rotation * (block.vectors[norm] + offset).to(rotation.device)
+    block.vectors[norm] = torch.full_like(block.vectors[norm], 1 - offset)
+    block.map_expert_inputs(folded)
+    block.expert_output_map = rotation
+    if experts.shared:
+        entry, exit = experts.shared
+        for name in entry.readers:
+            block.projections[name].weight = product(block.floats(name), folded)
+        for name in exit.readers:
+            block.projections[name].weight = product(rotation, block.floats(name).T)
 
 
 def rotate_values(block: Block, rotation: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A family's spec applied to one config.json."""
 
+import copy
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -109,6 +110,12 @@ class Architecture:
         if self.spec.type_with_layer_types and "layer_types" in self.config.given:
             return self.spec.type_with_layer_types
         return self.model_type
+
+    def with_float_experts(self) -> "Architecture":
+        """The same model for a runtime that cannot quantize routed experts: they are not among its projections."""
+        changed = copy.copy(self)
+        changed.blocks = [block.with_float_experts() for block in self.blocks]
+        return changed
 
     def adjustment(self, role: Role) -> Adjustment:
         return self._equivalent.adjustments.get(role, Adjustment())

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from .config import DecoderConfig, bad_setting
-from .spec import AttentionSpec, BlockSpec, Branch, ExpertsSpec, Feed, LinearSpec, Role
+from .spec import AttentionSpec, BlockSpec, Branch, Feed, LinearSpec, Role
 
 ATTENTION = "self_attn"
 QUERY, KEY, VALUE, OUTPUT = (f"{ATTENTION}.{letter}_proj" for letter in "qkvo")
@@ -64,7 +64,7 @@ def attention(
     return BlockSpec(linears=linears, norms=norms, branches=(branch,), attention=cache)
 
 
-def _gated_linears(names: tuple[str, ...], hidden: int, width: int, *, bias: bool) -> dict[str, LinearSpec]:
+def gated_linears(names: tuple[str, ...], hidden: int, width: int, *, bias: bool) -> dict[str, LinearSpec]:
     gate, up, down = names
     return {
         gate: LinearSpec(Role.GATE, (width, hidden), bias),
@@ -76,18 +76,7 @@ def _gated_linears(names: tuple[str, ...], hidden: int, width: int, *, bias: boo
 def gated_mlp(
     config: DecoderConfig, *, bias: bool = False, norm: str | None = AFTER_ATTENTION, post_norm: str | None = None
 ) -> BlockSpec:
-    linears = _gated_linears((GATE, UP, DOWN), config.hidden, config.count("intermediate_size"), bias=bias)
+    linears = gated_linears((GATE, UP, DOWN), config.hidden, config.count("intermediate_size"), bias=bias)
     norms = {name: config.hidden for name in (norm, post_norm) if name}
     branch = Branch("mlp", _entry(norm, GATE, UP), Feed(UP, (DOWN,), through="rows"), post_norm=post_norm)
     return BlockSpec(linears=linears, norms=norms, branches=(branch,))
-
-
-def experts(config: DecoderConfig, *, module: str, names: tuple[str, str, str], count: int, width: int) -> BlockSpec:
-    """A router and `count` gated MLPs, whose gate, up and down projections have these `names`."""
-    linears: dict[str, LinearSpec] = {}
-    for expert in range(count):
-        full_names = tuple(f"{module}.experts.{expert}.{name}" for name in names)
-        linears |= _gated_linears(full_names, config.hidden, width, bias=False)
-    spec = ExpertsSpec(module=module, norm=AFTER_ATTENTION, router=f"{module}.gate", linears=tuple(linears))
-    linears[spec.router] = LinearSpec(Role.ROUTER, (count, config.hidden), in_float=True)
-    return BlockSpec(linears=linears, norms={spec.norm: config.hidden}, experts=spec)

@@ -18,7 +18,6 @@ _KNOWN = {
     "gpt2": ("the SDK's loader would leave every layer of it in float", _IN_FLOAT),
     "gpt_oss": ("the SDK reads its published MXFP4 experts and ignores any other scheme", "Use optimum-rbln itself."),
     "exaone4": ("the SDK has no class for EXAONE 4.0, and it is not a Llama", "EXAONE 3.5 and 4.5 can be quantized."),
-    "granitemoe": ("the SDK has no class for its experts", "Dense Granite can be quantized."),
     "granitemoehybrid": ("the SDK has no class for its experts or Mamba layers", "Dense Granite 3 can be quantized."),
     "ernie4_5_moe": ("the SDK has no class for its experts", "Dense ERNIE 4.5 can be quantized."),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, Literal
 
 from .config import DecoderConfig
@@ -87,12 +88,33 @@ class AttentionSpec:
     gated: bool = False  # its output is multiplied channel by channel, so the values cannot be rotated
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    module: str
+    """Gated MLPs among which a router chooses for each token."""
+
     norm: str  # through which the router and the experts read the residual stream
     router: str
-    linears: tuple[str, ...]  # of all the experts
+    routed: tuple[tuple[str, str, str], ...]  # each expert's gate, up and down projection
+    stacks: tuple[str, str]  # the same as two tensors: every gate with its up projection, and every down projection
+    may_be_transposed: bool = False  # the stacks
+    module: str  # transformers' name for the module that holds the stacks
+    router_module: str  # and for the router
+    shared: tuple[Feed, Feed] | tuple[()] = ()  # the entry and exit of an expert that every token passes
+    shared_gate: str | None = None  # the linear that weighs its output
+
+    @property
+    def linears(self) -> tuple[str, ...]:
+        """Of all the routed experts."""
+        return tuple(name for expert in self.routed for name in expert)
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        """The linears that weigh the experts. They stay in float."""
+        return (self.router, self.shared_gate) if self.shared_gate else (self.router,)
+
+    @property
+    def stacks_in_transformers(self) -> tuple[str, ...]:
+        return tuple(f"{self.module}.{name.rpartition('.')[2]}" for name in self.stacks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +144,22 @@ class BlockSpec:
         return {name: linear for name, linear in self.linears.items() if not linear.in_float}
 
     @property
+    def float_linears(self) -> list[str]:
+        return [name for name, linear in self.linears.items() if linear.in_float and name not in self.routed]
+
+    @property
     def feeds(self) -> list[Feed]:
-        return [feed for branch in self.branches for feed in (branch.entry, branch.exit) if feed]
+        feeds = [feed for branch in self.branches for feed in (branch.entry, branch.exit) if feed]
+        return [*feeds, *self.experts.shared] if self.experts else feeds
+
+    @cached_property
+    def routed(self) -> frozenset[str]:
+        """The routed experts' linears, which are too many to hold in float32 together."""
+        return frozenset(self.experts.linears if self.experts else ())
+
+    def with_float_experts(self) -> "BlockSpec":
+        in_float = {name: replace(self.linears[name], in_float=True) for name in self.routed}
+        return replace(self, linears={**self.linears, **in_float})
 
     def folded_feeds(self, only_with_bias: bool) -> list[Feed]:
         return [f for f in self.feeds if not only_with_bias or any(self.linears[name].bias for name in f.readers)]

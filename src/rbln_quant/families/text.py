@@ -8,13 +8,11 @@ from .blocks import (
     QUERY,
     VALUE,
     attention,
-    every_layers_window,
-    experts,
     gated_mlp,
     switched_biases,
     window_of,
 )
-from .config import MOST_REPEATS, DecoderConfig, bad_setting
+from .config import DecoderConfig, bad_setting
 from .spec import BlockSpec, ModelSpec
 
 
@@ -59,26 +57,6 @@ MISTRAL = ModelSpec(
 )
 
 
-def _mixtral_block(config: DecoderConfig, index: int) -> BlockSpec:
-    mixture = experts(
-        config,
-        module="block_sparse_moe",
-        names=("w1", "w3", "w2"),
-        count=config.count("num_local_experts", most=MOST_REPEATS),
-        width=config.count("intermediate_size"),
-    )
-    return attention(config, window=every_layers_window(config)) + mixture
-
-
-MIXTRAL = ModelSpec(
-    model_type="mixtral",
-    class_name="MixtralForCausalLM",
-    defaults={**MISTRAL.defaults, "sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
-    | {"num_local_experts": 8},
-    block=_mixtral_block,
-)
-
-
 def _qwen_window(config: DecoderConfig, index: int) -> int | None:
     if not config.get("use_sliding_window"):
         return None
@@ -119,30 +97,6 @@ QWEN3 = ModelSpec(
     block=_qwen3_block,
 )
 
-
-def _qwen3_moe_block(config: DecoderConfig, index: int) -> BlockSpec:
-    window = every_layers_window(config) if config.get("use_sliding_window") else None
-    first = attention(config, window=window, biased=switched_biases(config), head_norms=True)
-    if index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.count("decoder_sparse_step"):
-        return first + gated_mlp(config)
-    count_key = "num_local_experts" if "num_local_experts" in config.given else "num_experts"
-    return first + experts(
-        config,
-        module="mlp",
-        names=("gate_proj", "up_proj", "down_proj"),
-        count=config.count(count_key, most=MOST_REPEATS),
-        width=config.count("moe_intermediate_size"),
-    )
-
-
-QWEN3_MOE = ModelSpec(
-    model_type="qwen3_moe",
-    class_name="Qwen3MoeForCausalLM",
-    defaults=sizes(vocabulary=151936, hidden=2048, intermediate=6144, layers=24, heads=32, context=32768)
-    | {"num_key_value_heads": 4, "sliding_window": 4096}
-    | {"num_experts": 128, "moe_intermediate_size": 768, "decoder_sparse_step": 1},
-    block=_qwen3_moe_block,
-)
 
 _GEMMA_DEFAULTS = {"tie_word_embeddings": True, "head_dim": 256}
 

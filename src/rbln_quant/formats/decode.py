@@ -19,10 +19,10 @@ from .stored import Field, contradiction
 TILE_VALUES = 1 << 21  # small enough for the processor's cache, large enough to hide Python's overhead
 
 
-def tiles(shape: tuple[int, ...]) -> list[range]:
-    """Row ranges that cover a matrix."""
+def tiles(shape: tuple[int, ...], multiple: int = 16) -> list[range]:
+    """Row ranges that cover a matrix, each starting at a multiple of this many rows."""
     rows, columns = shape
-    step = max(1, TILE_VALUES // columns // 16) * 16
+    step = max(1, TILE_VALUES // columns // multiple) * multiple
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
@@ -122,7 +122,9 @@ class Decoder:
             codes = self._words[:, stored.start : stored.stop]
         if field.packed_along:
             codes = self._unpacked(codes, field)[start % sharing :][: stop - start, : storage.shape[1]].contiguous()
-        elif storage.dtype == "int4":
+        elif field.transposed:
+            codes = codes.T.contiguous()
+        if storage.dtype == "int4" and not field.packed_along:
             low, high = CODE_RANGE["int4"]
             if codes.numpy().min() < low or codes.numpy().max() > high:
                 raise contradiction(field.tensor, f"int4 codes, from {low} to {high}")

@@ -11,6 +11,7 @@ from .checkpoint import Checkpoint
 from .header import FLOAT_DTYPES, TensorInfo
 from .lora import Lora, Updates, is_lora_tensor, resized_config
 from .producers import CONFIG_KEYS, KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, detect
+from .stacked_experts import take_stacks
 from .stored import INPUT_SCALES, Inputs, Module, Storage, contradiction, expect
 from .tokenizer_files import splits_otherwise
 from .wrappers import two_names
@@ -70,10 +71,14 @@ class Source:
                 yield self.architecture.names.in_block(index, name), self.blocks[index].linears[name]
 
     def float_linears(self) -> Iterator[tuple[str, Linear]]:
-        """Those in the blocks that are never quantized, such as routers."""
+        """Those in the blocks that are never quantized, such as routers. Routed experts are not among them."""
         for index, spec in enumerate(self.architecture.blocks):
-            for name in (name for name, linear in spec.linears.items() if linear.in_float):
+            for name in spec.float_linears:
                 yield self.architecture.names.in_block(index, name), self.blocks[index].linears[name]
+
+    def routed_experts(self) -> Iterator[Linear]:
+        for spec, block in zip(self.architecture.blocks, self.blocks, strict=True):
+            yield from (block.linears[name] for name in spec.routed)
 
     @property
     def quantized(self) -> bool:
@@ -232,7 +237,7 @@ def _block(source: Source, index: int, pool: Pool) -> StoredBlock:
             if scale := block.take(f"{spec.attention.module}.{spelling}"):
                 kv.append((cached, scale))
 
-    split = {}
+    split = _stacked_experts(source, index, pool)
     for name, parts in architecture.fused.items():
         heights = [spec.linears[part].shape[0] for part in parts]
         module = Module(names.in_block(index, name), (sum(heights), architecture.hidden), pool)
@@ -251,6 +256,27 @@ def _block(source: Source, index: int, pool: Pool) -> StoredBlock:
         linear = _linear(source, Module(full_name, wanted.shape, pool), wanted.role)
         linears[name] = _adapted(source, full_name, linear, has_bias=wanted.bias)
     return StoredBlock(linears, vectors, kv)
+
+
+def _stacked_experts(source: Source, index: int, pool: Pool) -> dict[str, Linear]:
+    spec, names = source.architecture.blocks[index], source.architecture.names
+    experts, linears = spec.experts, dict[str, Linear]()
+    if experts is None:
+        return linears
+    width, hidden = spec.linears[experts.routed[0][0]].shape
+    entries, exits = (names.in_block(index, name) for name in experts.stacks)
+    shapes: dict[str, Shape] = {entries: (2 * width, hidden), exits: (hidden, width)}
+    stacks = take_stacks(pool, shapes, count=len(experts.routed), may_be_transposed=experts.may_be_transposed)
+    for stack, parts in zip(stacks, (slice(0, 2), slice(2, 3)), strict=False):
+        for number, expert in enumerate(experts.routed):
+            module, left = stack.part(number)
+            whole = _linear(source, module, spec.linears[expert[parts][0]].role)
+            pool |= left  # whatever the producer did not take is refused with the rest
+            for place, name in enumerate(expert[parts]):
+                height = spec.linears[name].shape[0]
+                rows = range(place * height, (place + 1) * height)
+                linears[name] = replace(whole, storage=stack.upright(whole.storage), rows=rows)
+    return linears
 
 
 def _linear(source: Source, module: Module, role: Role) -> Linear:

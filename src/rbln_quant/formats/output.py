@@ -1,14 +1,14 @@
 """An output folder's files, tensor names, dtypes and shapes, known in full before anything is computed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import RblnQuantError
 from ..families import Shape
 from ..results import Manifest
-from ..scheme import BITS, CARRIED, FLOAT, Grid, QuantizationConfig, Treatment
+from ..scheme import BITS, CARRIED, FITTED, FLOAT, Grid, QuantizationConfig, Treatment
 from ..targets import Target
 from ..targets.base import Contents, ProjectionKeys
 from . import scales
@@ -23,6 +23,13 @@ Tensors = dict[str, tuple[str, Shape]]
 
 def float_config(source: Source) -> dict[str, Any]:
     return {key: value for key, value in source.architecture.float_config().items() if key not in CONFIG_KEYS}
+
+
+def as_target_takes(source: Source, target: Target) -> Source:
+    """Routed experts count as projections only for a runtime that can quantize them."""
+    if target.quantizes_experts or not source.architecture.has_experts:
+        return source
+    return replace(source, architecture=source.architecture.with_float_experts())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +48,8 @@ class Output:
         source, head = self.source, self.source.architecture.names.head
         in_float = [head] if head else []
         in_float += [name for name, treatment in self.treatments.items() if treatment == FLOAT]
-        in_float += [name for name, _ in source.float_linears()]
+        for index, spec in enumerate(source.architecture.blocks):
+            in_float += [self.written_name(index, name) for name in spec.float_linears]
         for name, tensor in source.passed_through.items():
             if name.endswith(".weight") and len(tensor.shape) == 2:
                 in_float.append(name.removesuffix(".weight"))
@@ -57,6 +65,18 @@ class Output:
 
     def file(self, shard: int) -> str:
         return f"model-{shard + 1:05d}-of-{self.shards:05d}.safetensors"
+
+    def written_name(self, index: int, name: str) -> str:
+        """A linear's full name in the output. Beside stacked experts, the router has transformers' name as they do."""
+        architecture = self.source.architecture
+        experts = architecture.blocks[index].experts
+        if experts and name == experts.router and not self.target.quantizes_experts:
+            name = experts.router_module
+        return architecture.names.in_block(index, name)
+
+    def stacked(self, index: int) -> frozenset[str]:
+        """A block's linears that are written as parts of its stacks of float experts."""
+        return frozenset() if self.target.quantizes_experts else self.source.architecture.blocks[index].routed
 
     def keys(self, name: str, shape: Shape) -> ProjectionKeys:
         return self.target.projection_keys(self.contents, name, shape)
@@ -87,9 +107,12 @@ class Output:
         names, attention = architecture.names, architecture.blocks[index].attention
         vectors = architecture.blocks[index].vectors
         tensors: Tensors = {names.in_block(index, name): ("F32", shape) for name, shape in vectors.items()}
-        rescaled = {name for feed in architecture.blocks[index].feeds for name in feed.float_readers}
+        rescaled = self._rescaled(index)
+        tensors |= self._stacks(index)
         for name, linear in block.linears.items():
-            full_name = names.in_block(index, name)
+            if name in self.stacked(index):
+                continue
+            full_name = self.written_name(index, name)
             if name in rescaled:
                 tensors[f"{full_name}.weight"] = ("F32", linear.shape)
             elif self.treatments.get(full_name, FLOAT) == FLOAT:
@@ -100,6 +123,25 @@ class Output:
             for key in self.target.cache_keys(names.in_block(index, attention.module)):
                 tensors[key] = ("F32", self.target.scalar_shape)
         return tensors
+
+    def _rescaled(self, index: int) -> set[str]:
+        """A block's float linears that take part in transforms and folds."""
+        spec = self.source.architecture.blocks[index]
+        names = {name for feed in spec.feeds for name in feed.float_readers}
+        if spec.experts and (FITTED in self.treatments.values() or self.scheme.static_activations):
+            names.update(spec.experts.gates)
+        return names
+
+    def _stacks(self, index: int) -> Tensors:
+        architecture, linears = self.source.architecture, self.source.blocks[index].linears
+        experts = architecture.blocks[index].experts
+        if not experts or not self.stacked(index):
+            return {}
+        dtypes = {dtype for name in experts.linears for dtype, _ in self._float_weight(name, linears[name]).values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
+        count, (width, hidden) = len(experts.routed), linears[experts.linears[0]].shape
+        entries, exits = (architecture.names.in_block(index, name) for name in experts.stacks_in_transformers)
+        return {entries: (dtype, (count, 2 * width, hidden)), exits: (dtype, (count, hidden, width))}
 
     def _quantized_weight(self, name: str, shape: Shape) -> Tensors:
         keys, (rows, columns) = self.keys(name, shape), shape
@@ -131,6 +173,7 @@ class Output:
 def read_output(source: Source, manifest: Manifest) -> Output:
     """A folder that this tool wrote, once its tensors and config are known to be what its manifest says."""
     checkpoint, target = source.checkpoint, target_of(manifest)
+    source = as_target_takes(source, target)
     scheme = QuantizationConfig.from_dict(manifest["quantization"])
     grids = [*target.carrying_grids, target.rounding_grid(scheme.weights)]
     grid = next((grid for grid in grids if grid and str(grid) == manifest.get("weights")), Grid(scheme.weights))

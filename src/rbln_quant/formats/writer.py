@@ -1,5 +1,6 @@
 """Write a safetensors shard in pieces, in any order and from any thread."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,13 +40,16 @@ class ShardWriter:
         os.truncate(path, self._size)
 
     def put(self, name: str, values: Tensor, first_row: int = 0) -> None:
-        """Codes and half-precision values that are stored as they come have been checked by whoever read them."""
+        """Codes and half-precision values that are stored as they come have been checked by whoever read them.
+
+        The rows of a stack of matrices are counted through all of them.
+        """
         place = self._places[name]
         stored = values.to("cpu", DTYPES[place.dtype]).contiguous().reshape(-1)
         if stored.is_floating_point() and (stored.dtype != values.dtype or stored.dtype == torch.float32):
             _check_finite(name, stored)
         data = stored.view(torch.uint8).numpy()
-        skip = first_row * place.size // place.shape[0] if first_row else 0
+        skip = first_row * place.size // math.prod(place.shape[:-1] or place.shape) if first_row else 0
         if skip + len(data) > place.size:
             raise AssertionError(f"{name} overruns its place in the shard")
         self._pieces.append((place.offset + skip, len(data), checksum(data.data)))

@@ -55,7 +55,7 @@ class QuantizeOptions(WriteOptions, MachineOptions, CalibrationOptions, EffortOp
 
 
 @dataclass(frozen=True)
-class CalibrateOptions(WriteOptions, MachineOptions, CalibrationOptions, SchemeOptions):
+class CalibrateOptions(WriteOptions, MachineOptions, CalibrationOptions, LayoutOption, SchemeOptions):
     pass
 
 

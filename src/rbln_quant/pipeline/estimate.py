@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ResumableError
+from ..families import BlockSpec
 from ..formats.decode import TILE_VALUES
 from ..formats.describe import Linear
 from ..planning import Plan
@@ -39,6 +40,12 @@ def _values(linears: Iterable[Linear]) -> int:
     return sum(math.prod(linear.shape) for linear in linears)
 
 
+def _routed_values(block: BlockSpec) -> tuple[int, int]:
+    """Of all a block's routed experts, and of one."""
+    total = sum(math.prod(block.linears[name].shape) for name in block.routed)
+    return total, total // len(block.experts.routed) if block.experts else 0
+
+
 def estimate(plan: Plan, *, tokens: int, ranks: int, threads: int, max_memory: int) -> Estimate:
     """Memory is for one rank, disk for the whole job."""
     architecture = plan.source.architecture
@@ -50,7 +57,11 @@ def estimate(plan: Plan, *, tokens: int, ranks: int, threads: int, max_memory: i
 
     batch = max(_BATCH_TOKENS, plan.options.seq_len or 0)  # a longer sequence is a batch by itself
     hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
-    weights = _values(linears)
+    # Routed experts are held as codes or as stored, and only one of them in float32.
+    routed, one_expert = _routed_values(max(architecture.blocks, key=lambda block: len(block.routed)))
+    weights = max(0, _values(linears) - routed) + one_expert
+    stored_size = max((x.storage.codes.tensor.size // x.storage.codes.tensor.count for x in linears), default=0)
+    working += routed * (1 + stored_size if plan.step(Solve) or not plan.output.target.quantizes_experts else 1)
     working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * batch)
     streams, width = 1, hidden
     if plan.step(Solve):  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from ..formats.staging import Staging
 from ..formats.watching import SourceWatch
 from ..options.groups import HubOptions
 from ..planning import Plan
+from ..planning.expert_notes import idle_expert_notes
 from ..progress import log, track
 from ..results import Manifest
 from ..runtime.block import Block
@@ -89,7 +91,9 @@ def run_pipeline(
         journal.flush()
         ranks.wait()
         if ranks.leads:
-            finish(journal.output, plan, records=journal.records(), data=data)
+            records = journal.records()
+            notes = idle_expert_notes({name: seen for block in records for name, seen in block["layers"].items()})
+            finish(journal.output, replace(plan, notes=(*notes, *plan.notes)), records=records, data=data)
             watch.check()
             staging.publish(journal.output, overwrite)
         ranks.wait()

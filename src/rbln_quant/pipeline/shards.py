@@ -65,6 +65,31 @@ def _write_floats(
     list(pool.map(write_tile, tiles(reader.shape)))
 
 
+def _write_stacks(writer: ShardWriter, pool: Executor, block: Block) -> None:
+    """Float experts, as transformers stacks them. One that has a change of basis due is taken whole."""
+    experts = block.spec.experts
+    assert experts
+    entries, exits = map(block.full_name, experts.stacks_in_transformers)
+    width, hidden = block.spec.linears[experts.linears[0]].shape
+    places = []
+    for number, (gate, up, down) in enumerate(experts.routed):
+        places += [(gate, entries, 2 * number * width), (up, entries, (2 * number + 1) * width)]
+        places.append((down, exits, number * hidden))
+
+    def write_part(name: str, stack: str, first_row: int) -> None:
+        weight = block.projections[name].weight
+        assert isinstance(weight, StoredWeight)
+        reader = RowReader(weight)
+        for rows in tiles(reader.shape):
+            writer.put(stack, reader.floats(rows), first_row + rows.start)
+
+    if block.expert_input_map is None:
+        list(pool.map(write_part, *zip(*places, strict=True)))
+    else:
+        for name, stack, first_row in places:
+            writer.put(stack, block.floats(name), first_row)
+
+
 def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: Block, name: str) -> None:
     grid, projection, shape = output.grid, block.projections[name], block.spec.linears[name].shape
     keys = output.keys(block.full_name(name), shape)
@@ -84,7 +109,7 @@ def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: 
             write_codes(weight.codes, rows.start)
             return weight.scale, sums
 
-        scales, sums = zip(*pool.map(write_tile, tiles(shape)), strict=True)
+        scales, sums = zip(*pool.map(write_tile, rounder.tiles), strict=True)
         scale, projection.error = torch.cat(scales), relative_error(sums)
 
     height = grid.block_size[0] if grid.block_size else 1  # of the rows that share a scale
@@ -118,6 +143,8 @@ def _record(projection: Projection, stored_as: str) -> ProjectionRecord:
         record["folded_input_scale"] = projection.folded_input_scale
     if projection.damping:
         record["damping"] = projection.damping
+    if projection.tokens is not None:
+        record["tokens"] = projection.tokens
     return record
 
 
@@ -128,13 +155,18 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
         block.fold_input_scale(feed)
 
     with _tile_pool() as pool:
+        if plan.output.stacked(block.index):
+            _write_stacks(writer, pool, block)
         for name, projection in block.projections.items():
+            if name in plan.output.stacked(block.index):
+                continue
+            written = plan.output.written_name(block.index, name)
             if projection.treatment != FLOAT:
                 _write_codes(writer, pool, output=plan.output, block=block, name=name)
             elif isinstance(projection.weight, StoredWeight):
-                _write_floats(writer, pool, name=block.full_name(name), weight=projection.weight)
+                _write_floats(writer, pool, name=written, weight=projection.weight)
             else:
-                writer.put(f"{block.full_name(name)}.weight", block.floats(name))
+                writer.put(f"{written}.weight", block.floats(name))
     for name, vector in block.vectors.items():
         writer.put(block.full_name(name), vector)
     if block.kv_scales and block.spec.attention:

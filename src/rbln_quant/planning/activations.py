@@ -129,8 +129,7 @@ class SchemeChooser:
         advice = ""
         if not obstacle and not self.measures(asked):
             obstacle = self._cache_scales_obstacle()
-            if not source.architecture.has_experts:
-                advice = f"{_CALIBRATE} measures fp8 KV scales."
+            advice = f"{_CALIBRATE} measures fp8 KV scales."
         if not obstacle:
             return replace(scheme, kv_caches="fp8")
         if asked:

@@ -12,7 +12,7 @@ from ..formats.manifest import read_manifest
 from ..options.declaration import as_flags
 from ..options.groups import JobOptions
 from ..results import Conversion, Inspection, StoredScheme
-from ..targets import DEFAULT_SDK, LAYOUTS
+from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT, target_for
 from .notes import weight_notes
 from .planner import make_plan
 from .presets import CONVERT, QUANTIZE
@@ -66,8 +66,12 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
 
 def _suggest_quantizing(result: Inspection, source: Source, options: JobOptions) -> None:
     """The first options with which `quantize` would take a float model, or else why it would not."""
-    layouts = LAYOUTS if source.architecture.has_experts and options.sdk == DEFAULT_SDK else [options.layout]
-    weights = [options.weights] if options.weights else ["int8", "fp8", "int4"]
+    layouts, dtypes = [options.layout], ["int8", "fp8", "int4"]
+    if source.architecture.has_experts and options.sdk == DEFAULT_SDK:
+        layouts.append(EXPERTS_LAYOUT)
+        if not target_for(options.sdk, EXPERTS_LAYOUT).npu_obstacle(source.architecture):
+            layouts, dtypes = layouts[::-1], ["fp8", "int8", "int4"]  # the only quantized experts that an NPU runs
+    weights = [options.weights] if options.weights else dtypes
     refusals = []
     for dtype, layout in itertools.product(weights, layouts):
         candidate = replace(options, weights=dtype, layout=layout)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..errors import RblnQuantError
 from ..formats import scales
 from ..formats.describe import Source
-from ..formats.output import Output
+from ..formats.output import Output, as_target_takes
 from ..options.groups import JobOptions
 from ..scheme import CARRIED, FITTED, eight_bit_activations
 from ..targets import check_npu, npu_named, target_for
@@ -16,22 +16,26 @@ from .plan import Plan
 from .presets import Preset
 from .request import Request
 from .steps import CarryCacheScales, CarryInputScales, FitHead, MeasureCacheScales, RotateResidual, Step
-from .weights import choose_grid, choose_treatments, unfoldable_pre_scales
+from .weights import check_experts, choose_grid, choose_treatments, unfoldable_pre_scales
 
 
 def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     """Headers and configs decide nearly everything. A local source's scales are read and checked as well."""
     target = target_for(options.sdk, options.layout)
+    source = as_target_takes(source, target)
     request = Request(source=source, preset=preset, options=options, target=target)
     source.architecture.check_equivalent()
     target.check_model(source.architecture, options.npu)
 
+    check_experts(request)
     multiplied = unfoldable_pre_scales(request)
     grid = choose_grid(request, pre_scales_fold=not multiplied)
     treatments = choose_treatments(request, grid, multiplied)
     effort = options.effort or ("balanced" if preset.requantizes and grid.dtype == "int4" else "fast")
     if set(treatments.values()) == {CARRIED}:
         effort = "fast"
+    if effort != "fast" and grid.block_size:
+        raise RblnQuantError(f"{grid} is rounded without data, and cannot be fitted: drop --effort {effort}.")
     if effort != "fast":
         treatments = dict.fromkeys(treatments, FITTED)
         multiplied = {name for name, linear in source.projections() if linear.pre_scale}
@@ -104,10 +108,6 @@ def _nothing_to_calibrate(plan: Plan) -> RblnQuantError:
 
 def _check_data_use(plan: Plan) -> None:
     options, architecture = plan.options, plan.source.architecture
-    if plan.needs_data and architecture.has_experts:
-        raise RblnQuantError(
-            "A mixture-of-experts model cannot be calibrated. Use --effort fast, and no --kv-cache fp8."
-        )
     if plan.preset.measures_all and not plan.needs_data and not plan.scheme.dynamic:
         raise _nothing_to_calibrate(plan)
     if options.static and not plan.scheme.static_activations:

@@ -31,7 +31,7 @@ def treatment(linear: Linear, grid: Grid) -> Treatment:
     if grid.dtype == "fp8":
         if storage.dtype == "fp8":
             return CARRIED
-        return RESCALED if storage.is_fp8 else ROUNDED
+        return RESCALED if storage.is_fp8 and not grid.block_size else ROUNDED
     plain_integers = storage.is_int and storage.symmetric and not storage.reordered
     return CARRIED if plain_integers and storage.bits <= BITS[grid.dtype] else ROUNDED
 
@@ -39,6 +39,15 @@ def treatment(linear: Linear, grid: Grid) -> Treatment:
 def _carries(linear: Linear, grid: Grid) -> bool:
     whole_blocks = grid.block_size is None or linear.shape[1] % grid.block_size[1] == 0
     return whole_blocks and treatment(linear, grid) == CARRIED
+
+
+def check_experts(request: Request) -> None:
+    source, target = request.source, request.target
+    if not target.quantizes_experts and any(linear.quantized for linear in source.routed_experts()):
+        raise RblnQuantError(
+            f"{source.checkpoint.folder.name} has quantized experts, and optimum-rbln takes experts only in float. "
+            "Use --layout vllm, which keeps them quantized, or run `rbln-quant quantize` on the float model."
+        )
 
 
 def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
@@ -55,13 +64,10 @@ def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
                 return carrying
 
     all_fp8 = pre_scales_fold and all(linear.storage.is_fp8 for linear in quantized)
-    nearest = "fp8" if all_fp8 and request.npu_has_fp8 and target.rounding_grid("fp8") else "int8"
+    fp8 = target.rounding_grid("fp8")  # other scales cannot be moved onto blocks, where int8 loses less
+    nearest = "fp8" if all_fp8 and request.npu_has_fp8 and fp8 and not fp8.block_size else "int8"
     grid = target.rounding_grid(asked or nearest)
-    if grid is None:
-        raise RblnQuantError(
-            f"{target.name} has fp8 only for sources that are already fp8 per tensor or per 128x128 block, with input "
-            "widths that are multiples of 128. Use --weights int8."
-        )
+    assert grid
     if grid.per_tensor and not request.preset.requantizes:
         _check_one_scale_suffices(request, quantized)
     return grid
@@ -100,7 +106,7 @@ def choose_treatments(request: Request, grid: Grid, multiplied: set[str]) -> dic
             if not any(linears[name].quantized or linears[name].pre_scale for name in names):
                 treatments |= {source.architecture.names.in_block(index, name): FLOAT for name in names}
     mixed = [name for name, how in treatments.items() if how == ROUNDED]
-    if grid.block_size and mixed:
+    if mixed and grid != request.target.rounding_grid(grid.dtype):
         raise RblnQuantError(
             f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grid}. "
             "Run `rbln-quant quantize --weights int8 --layout vllm` to round them all alike."
@@ -133,6 +139,9 @@ def _takes_pre_scale(request: Request, index: int, feed: Feed) -> bool:
         stays_integer = block.linears[feed.source].storage.is_int and options.weights != "fp8"
         if not stays_integer:
             return False
+    experts = source.architecture.blocks[index].experts
+    if experts and feed.source == experts.norm:  # the routed experts read it too
+        return False
     may_carry_cache = block.kv and not request.preset.measures_all and options.kv_cache != "fp16"
     if feed.through == "values" and may_carry_cache:  # a gain per channel would outdate the V scale
         return False

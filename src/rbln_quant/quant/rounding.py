@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..scheme import CODE_RANGE
@@ -69,6 +70,19 @@ def round_rows_clipped(weight: Tensor | QuantizedWeight, dtype: str) -> tuple[Qu
         best = QuantizedWeight(trial.codes.where(better, best.codes), trial.scale.where(better, best.scale))
         sums = trial_sums.where(better, sums)
     return best, sums
+
+
+def round_blocks(weight: Tensor | QuantizedWeight, dtype: str, size: tuple[int, int]) -> tuple[QuantizedWeight, Tensor]:
+    """As `round_rows`, with one scale for each block, repeated for each of its rows. The last blocks may be short."""
+    values = weight if isinstance(weight, Tensor) else weight.dequantize()
+    (rows, columns), (height, width) = values.shape, size
+    if rows % height or columns % width:
+        values = F.pad(values, (0, -columns % width, 0, -rows % height))
+    peaks = values.unflatten(1, (-1, width)).unflatten(0, (-1, height)).abs().amax(3).amax(1).float()
+    scale = scale_for(peaks, dtype).repeat_interleave(height, 0)
+    pieces, sums = round_rows(values.reshape(-1, width), dtype, scale.reshape(-1, 1))
+    codes = pieces.codes.view(values.shape)[:rows, :columns].contiguous()
+    return QuantizedWeight(codes, scale[:rows], width), sums.unflatten(0, (len(values), -1)).sum(1)[:rows]
 
 
 def move_to_fp8(weight: QuantizedWeight, peak: Tensor | None = None) -> tuple[QuantizedWeight, Tensor]:

@@ -30,6 +30,9 @@ class QuantizedWeight:
         return replace(self, codes=self.codes[rows], scale=self.scale[rows], zero=zero)
 
     def dequantize(self) -> Tensor:
+        columns = self.codes.shape[1]
+        if self.group_index is None and self.zero is None and self.group_size * self.scale.shape[1] == columns:
+            return (widen(self.codes).unflatten(1, (-1, self.group_size)) * self.scale[..., None]).flatten(1)
         groups: Tensor | slice = slice(None)
         if self.group_index is not None:
             groups = self.group_index

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..families import Architecture, BlockSpec, Feed
+from ..families import Architecture, BlockSpec, Feed, Role
+from ..quant.matmul import product
 from ..results import Range
 from ..scheme import FLOAT, Grid, Treatment
 from .rounder import Rounder
@@ -23,6 +24,7 @@ class Projection:
     folded_input_scale: float | None = None
     error: float = 0.0
     damping: float | None = None  # if the solver needed more than was planned
+    tokens: int | None = None  # that calibration routed to its expert
 
 
 @dataclass(kw_only=True)
@@ -34,6 +36,9 @@ class Block:
     grid: Grid | None = None  # of the projections that do not stay in float
     kv_scales: tuple[float, float] | None = None
     kv_ranges: dict[str, Range] = field(default_factory=dict)  # what calibration saw
+    # Routed experts that are still on disk stand for output_map @ down, and gate or up @ input_map.T.
+    expert_input_map: Tensor | None = None
+    expert_output_map: Tensor | None = None
 
     @property
     def spec(self) -> BlockSpec:
@@ -43,7 +48,23 @@ class Block:
         return self.architecture.names.in_block(self.index, name)
 
     def floats(self, name: str) -> Tensor:
-        return floats(self.projections[name].weight)
+        weight = self.projections[name].weight
+        values = floats(weight)
+        if name not in self.spec.routed or not isinstance(weight, StoredWeight):
+            return values
+        if self.spec.linears[name].role != Role.DOWN:
+            mapping = self.expert_input_map
+            return values if mapping is None else product(values.to(mapping.device), mapping)
+        mapping = self.expert_output_map
+        return values if mapping is None else product(mapping, values.to(mapping.device).T)
+
+    def map_expert_inputs(self, mapping: Tensor) -> None:
+        """Give the gates and the routed experts the weights `weight @ mapping.T`, without reading the experts."""
+        assert self.spec.experts
+        for name in self.spec.experts.gates:
+            self.projections[name].weight = product(self.floats(name).to(mapping.device), mapping)
+        earlier = self.expert_input_map
+        self.expert_input_map = mapping if earlier is None else mapping.to(earlier.device) @ earlier
 
     def round(self) -> None:
         """Bring into memory the codes that need no data."""
@@ -59,6 +80,8 @@ class Block:
             offset, name = self.architecture.spec.norm_offset, f"{feed.source}.weight"
             self.vectors[name] = (self.vectors[name] + offset) * gain - offset
             self._scale_bias(feed.source, gain)
+            if self.spec.experts and feed.source == self.spec.experts.norm:  # its other readers keep their function
+                self.map_expert_inputs(torch.diag(1 / gain.expand(self.architecture.hidden)))
             return
         attention = self.spec.attention
         if feed.through == "values" and attention:

@@ -30,15 +30,19 @@ class _ReachedError(Exception):
 
 
 def input_of(module: nn.Module, forward: Callable[[], object]) -> Tensor:
-    """Run `forward` only until it calls `module`, and return what it passes."""
+    """Run `forward` only until it calls `module`, and return the first thing that it passes."""
+    return inputs_of(module, forward)[0]
+
+
+def inputs_of(module: nn.Module, forward: Callable[[], object]) -> tuple[Tensor, ...]:
     seen = []
 
-    def stop(values: Tensor) -> None:
-        seen.append(values)
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen.append(inputs)
         raise _ReachedError
 
     try:
-        with watching_input(module, stop):
+        with module.register_forward_pre_hook(stop):
             forward()
     except _ReachedError:
         return seen[0]

@@ -16,6 +16,7 @@ from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
 from ..scheme import QuantizationConfig
+from ..targets import DEFAULT_LAYOUT, EXPERTS_LAYOUT
 from .attention import IMPLEMENTATION
 from .block import Block
 from .modules import empty_model, fill_block, set_weight
@@ -24,6 +25,10 @@ from .reading import read_final_norm, read_float_block, read_planned_block, read
 from .weights import table_reader
 
 GENERATION_CONFIG = "generation_config.json"
+
+
+def _layout_for(source: Source) -> str:
+    return EXPERTS_LAYOUT if any(linear.quantized for linear in source.routed_experts()) else DEFAULT_LAYOUT
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,9 @@ class Runnable:
     def _of(cls, source: Source) -> "Runnable":
         if manifest := read_manifest(source.checkpoint.folder):
             output = read_output(source, manifest)
-            return cls(source, output.scheme, partial(read_written_block, output))
+            return cls(output.source, output.scheme, partial(read_written_block, output))
         if source.quantized:
-            return cls.as_planned(make_plan(source, CONVERT, JobOptions()))
+            return cls.as_planned(make_plan(source, CONVERT, JobOptions(layout=_layout_for(source))))
         return cls.in_float(source)
 
     @classmethod
@@ -65,6 +70,7 @@ class Runnable:
         if scheme.dynamic and source.architecture.has_biases:
             raise RblnQuantError("The SDK gets biases wrong with dynamic int8, and this model has some: drop dynamic.")
         options = JobOptions(
+            layout=_layout_for(source),
             weights=scheme.weights,
             activations="fp16" if scheme.dynamic else scheme.activations,  # dynamic scales need no planning
             kv_cache=scheme.kv_caches,

@@ -15,6 +15,8 @@ from ..quant.linear import LINEARS, FloatLinear, frozen
 from ..quant.weight import QuantizedWeight
 from .attention import IMPLEMENTATION
 from .block import Block
+from .experts import Expert, Experts, StoredLinear
+from .weights import StoredWeight
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
@@ -24,8 +26,6 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
 def empty_model(source: Source, attention: Any = IMPLEMENTATION, layers: int | None = None) -> Any:
     """The model with its parameters on the meta device. Its buffers are real, since they are computed, not stored."""
     architecture = source.architecture
-    if architecture.has_experts:
-        raise RblnQuantError(f"{source.checkpoint.folder.name} has experts, which cannot be loaded or simulated here.")
     settings = copy.deepcopy(float_config(source))
     del settings["model_type"]
     if layers is not None:
@@ -69,10 +69,32 @@ def linear_module(block: Block, name: str, *, dynamic: bool = False) -> nn.Modul
     return FloatLinear(block.floats(name), bias)
 
 
+def fill_experts(module: nn.Module, block: Block) -> None:
+    """Give a decoder layer its routed experts, which are all still stored or all quantized, and their gates."""
+    spec = block.spec.experts
+    if spec is None:
+        return
+    set_weight(module, spec.router_module, block.floats(spec.router))
+    if spec.shared_gate:
+        set_weight(module, spec.shared_gate, block.floats(spec.shared_gate))
+
+    def linear(name: str) -> nn.Module:
+        weight = block.projections[name].weight
+        return StoredLinear(weight) if isinstance(weight, StoredWeight) else linear_module(block, name)
+
+    activation = module.get_submodule(f"{spec.module}.act_fn")
+    experts = [Expert(*map(linear, names)) for names in spec.routed]
+    stored = isinstance(block.projections[spec.linears[0]].weight, StoredWeight)
+    input_map, output_map = (block.expert_input_map, block.expert_output_map) if stored else (None, None)
+    module.set_submodule(spec.module, Experts(experts, activation, input_map=input_map, output_map=output_map))
+
+
 def fill_block(module: nn.Module, block: Block, *, dynamic: bool = False) -> nn.Module:
     """Give an empty decoder layer the block's linears, norms and KV scales."""
-    for name in block.projections:
+    experts = block.spec.experts
+    for name in block.projections.keys() - block.spec.routed - set(experts.gates if experts else ()):
         module.set_submodule(name, linear_module(block, name, dynamic=dynamic))
+    fill_experts(module, block)
     set_tensors(
         module, {name: v for name, v in block.vectors.items() if name.rpartition(".")[0] not in block.projections}
     )

@@ -1,5 +1,6 @@
 """A stored weight on the output's grid, without data: carried over, moved by value, or rounded."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..formats.decode import tiles
 from ..formats.merging import decoder_for
 from ..formats.reader import finite, not_finite
-from ..quant.rounding import move_to_fp8, round_rows, round_rows_clipped, scale_for
+from ..quant.rounding import move_to_fp8, round_blocks, round_rows, round_rows_clipped, scale_for
 from ..quant.weight import QuantizedWeight, dense, widen
 from ..results import significant
 from ..scheme import CARRIED, RESCALED, Grid, Treatment
@@ -24,6 +25,7 @@ class Rounder:
         self._grid = grid
         self._treatment = treatment
         self._decoder = decoder_for(weight.folder, weight.linear)
+        self.tiles = tiles(weight.linear.shape, math.lcm(16, grid.block_size[0] if grid.block_size else 1))
         self._peak = self._shared_peak() if grid.per_tensor and treatment != CARRIED else None
 
     def _unrounded(self, rows: range) -> Tensor | QuantizedWeight:
@@ -33,7 +35,7 @@ class Rounder:
     def _shared_peak(self) -> Tensor:
         """Where all rows get one new scale: the largest magnitude, among the codes if they are moved by value."""
         peaks = []
-        for part in map(self._unrounded, tiles(self._decoder.shape)):
+        for part in map(self._unrounded, self.tiles):
             if self._treatment == RESCALED and isinstance(part, QuantizedWeight):
                 peaks.append(widen(part.codes).abs().max())
             else:
@@ -50,7 +52,9 @@ class Rounder:
 
     def _rounded(self, stored: Tensor | QuantizedWeight, height: int) -> tuple[QuantizedWeight, Tensor]:
         dtype = self._grid.dtype
-        if isinstance(stored, QuantizedWeight) and self._treatment == RESCALED:
+        if self._grid.block_size:
+            weight, sums = round_blocks(stored, dtype, self._grid.block_size)
+        elif isinstance(stored, QuantizedWeight) and self._treatment == RESCALED:
             weight, sums = move_to_fp8(stored, self._peak)
         elif dtype == "int4":
             weight, sums = round_rows_clipped(stored, dtype)
@@ -62,7 +66,7 @@ class Rounder:
         return weight, sums.sum(0)
 
     def rows(self, rows: range) -> tuple[QuantizedWeight, Tensor]:
-        """The codes and scales of some rows, and the sums of their squared errors and squared values."""
+        """The codes and scales of one of the tiles, and the sums of their squared errors and squared values."""
         stored = self._unrounded(rows)
         if isinstance(stored, QuantizedWeight) and self._treatment == CARRIED:
             weight, sums = self._carried(stored), torch.zeros(2, dtype=torch.float64)
@@ -74,7 +78,7 @@ class Rounder:
 
     def whole(self) -> tuple[QuantizedWeight, float]:
         """All the rows, and their relative error."""
-        parts, sums = zip(*map(self.rows, tiles(self._decoder.shape)), strict=True)
+        parts, sums = zip(*map(self.rows, self.tiles), strict=True)
         codes = torch.cat([part.codes for part in parts])
         scale = torch.cat([part.scale for part in parts])
         return QuantizedWeight(codes, scale, parts[0].group_size), relative_error(sums)

@@ -13,6 +13,7 @@ __all__ = [
     "COMPILED_MARKER",
     "DEFAULT_LAYOUT",
     "DEFAULT_SDK",
+    "EXPERTS_LAYOUT",
     "LAYOUTS",
     "REBEL",
     "SDKS",
@@ -30,6 +31,7 @@ __all__ = [
 SDKS = {sdk.sdk: sdk for sdk in (OPTIMUM_0_12, OPTIMUM_0_9, OPTIMUM_0_8)}  # newest first
 DEFAULT_SDK = OPTIMUM_0_12.sdk
 DEFAULT_LAYOUT = OPTIMUM_0_12.layout
+EXPERTS_LAYOUT = VLLM.layout  # the one that holds quantized experts
 LAYOUTS = (DEFAULT_LAYOUT, VLLM.layout)
 
 

@@ -62,7 +62,7 @@ class Fp8(Producer):
         return "fp8" if self.settings.get("kv_cache_scheme") else None
 
     def kv_before_rope(self) -> bool:
-        return True  # AutoFP8 observes the output of k_proj
+        return not self.agreed("weight_block_size")  # AutoFP8, which has no blocks, observes the output of k_proj
 
 
 class GptqModelFp8(Fp8):

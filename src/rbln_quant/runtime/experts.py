@@ -1,0 +1,74 @@
+"""The module that takes the place of transformers' stacked experts. Its router and the block around it still run."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..formats.merging import decoder_for
+from ..formats.reader import finite
+from ..quant.matmul import product
+from ..quant.weight import QuantizedWeight, dense
+from .weights import StoredWeight
+
+
+class StoredLinear(nn.Module):
+    """Holds a weight as the checkpoint does, and widens it to float32 only while it is used."""
+
+    weight: Tensor | QuantizedWeight
+    column_gain: Tensor | None
+
+    def __init__(self, stored: StoredWeight) -> None:
+        super().__init__()
+        values = decoder_for(stored.folder, stored.linear).rows(range(stored.linear.shape[0]))
+        finite(values if isinstance(values, Tensor) else values.codes, stored.linear.storage.codes.tensor)
+        if isinstance(values, Tensor):
+            self.register_buffer("weight", values)
+        else:
+            self.weight = values
+        self.register_buffer("column_gain", stored.column_gain)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.float() if self.column_gain is None else input * self.column_gain
+        return product(x, dense(self.weight).to(x.device)).to(input.dtype)
+
+
+class Expert(nn.Module):
+    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module) -> None:
+        super().__init__()
+        self.gate, self.up, self.down = gate, up, down
+
+
+class Experts(nn.Module):
+    """Gated MLPs, each run on the tokens that are routed to it. The maps are a block's, for experts still as stored."""
+
+    input_map: Tensor | None
+    output_map: Tensor | None
+
+    def __init__(
+        self,
+        experts: Sequence[Expert],
+        act_fn: Callable[[Tensor], Tensor],
+        *,
+        input_map: Tensor | None = None,
+        output_map: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.experts = nn.ModuleList(experts)
+        self.act_fn = act_fn
+        self.register_buffer("input_map", input_map)
+        self.register_buffer("output_map", output_map)
+
+    def forward(self, hidden: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+        """`hidden` is [tokens, channels]. Each token's experts, and their weights in the sum, are [tokens, k]."""
+        if self.input_map is not None:
+            hidden = product(hidden, self.input_map.T)
+        output = torch.zeros_like(hidden)
+        for number in choices.unique().tolist():
+            expert = self.experts[number]
+            assert isinstance(expert, Expert)
+            tokens, places = torch.where(choices == number)
+            x = hidden[tokens]
+            y = expert.down(self.act_fn(expert.gate(x)) * expert.up(x))
+            output.index_add_(0, tokens, (y * shares[tokens, places, None]).to(output.dtype))
+        return output if self.output_map is None else product(output, self.output_map)
