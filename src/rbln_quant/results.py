@@ -54,6 +54,7 @@ class DataRecord(TypedDict):
     sequences: int
     tokens: int
     sha256: str
+    images: NotRequired[int]
 
 
 Settings = dict[str, Any]  # of someone else's making, or named by a dataclass of ours

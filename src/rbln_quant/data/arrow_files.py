@@ -104,7 +104,8 @@ def _hub_stream(data: str, hub: HubOptions) -> Iterator[dict[str, Any]]:
     cache = str(local_path(hub.cache_dir)) if hub.cache_dir else None
 
     def load(place: str) -> Any:
-        return datasets.load_dataset(place, subset or None, split=split or "train", streaming=True, cache_dir=cache)
+        stream = datasets.load_dataset(place, subset or None, split=split or "train", streaming=True, cache_dir=cache)
+        return stream.decode(False) if stream.features else stream  # decoding an image may fetch its URL
 
     if not (hub.local_files_only or huggingface_hub.constants.HF_HUB_OFFLINE):
         yield from load(name)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..errors import RblnQuantError
@@ -20,6 +21,7 @@ _ROLES = {
     "observation": "tool",
 }
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # to their field
+IMAGE_PARTS = ("image", "image_url", "input_image")
 
 Message = dict[str, Any]
 
@@ -128,7 +130,16 @@ def paired_messages(row: dict[str, Any], pair: tuple[str, str], where: str) -> l
     return messages
 
 
-def _text(content: Any) -> str:
+def usual_role(message: Message) -> str:
+    role: str = message["role"]
+    return _ROLES.get(role, role)
+
+
+def parts_of(message: Message) -> list[Any]:
+    return message["content"] if isinstance(message["content"], list) else [message["content"]]
+
+
+def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, int | float):
@@ -137,6 +148,8 @@ def _text(content: Any) -> str:
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict):
             kind = str(part.get("type") or "text")
+            if kind in IMAGE_PARTS:
+                raise UnusableChat(f"it has a part of type {kind}, and the model cannot see images")
             if kind not in _TEXT_PARTS:
                 raise UnusableChat(f"it has a part of type {kind}, which is not text")
             part = part.get(_TEXT_PARTS[kind])
@@ -146,31 +159,70 @@ def _text(content: Any) -> str:
     return "".join(texts)
 
 
-def _with_text(message: Message) -> Message:
-    content = message["content"]
-    if _ROLES.get(message["role"], message["role"]) == "tool" and isinstance(content, dict | list):
-        parts = content if isinstance(content, list) else [content]
-        if not all(isinstance(part, dict) and ("type" in part or "text" in part) for part in parts):
-            content = json.dumps(content, ensure_ascii=False, default=str)  # a tool's result, kept as an object
-    return message | {"content": _text(content)}
+def _as_parts(content: list[Any]) -> list[dict[str, str]]:
+    return [
+        {"type": "image"}
+        if isinstance(part, dict) and part.get("type") == "image"
+        else {"type": "text", "text": text_of(part)}
+        for part in content
+    ]
 
 
-def _applied(messages: list[Message], tools: list[Any] | None, tokenizer: Any) -> str:
+def _with_text(message: Message, *, with_images: bool) -> Message:
+    """Its content is a string, or else parts among which is an image."""
+    content, parts = message["content"], parts_of(message)
+    if with_images and any(isinstance(part, dict) and part.get("type") == "image" for part in parts):
+        return message | {"content": _as_parts(parts)}
+    is_object = not all(isinstance(part, dict) and ("type" in part or "text" in part) for part in parts)
+    if usual_role(message) == "tool" and isinstance(content, dict | list) and is_object:
+        content = json.dumps(content, ensure_ascii=False, default=str)  # a tool's result, kept as an object
+    return message | {"content": text_of(content)}
+
+
+def _applied(messages: list[Message], tokenizer: Any, **settings: Any) -> str:
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        return tokenizer.apply_chat_template(messages, tokenize=False, **settings)
     except Exception as error:  # a template may raise anything
         raise UnusableChat(f"the model's chat template rejects it ({error})") from None
 
 
-def rendered(chat: Chat, tokenizer: Any) -> str:
-    """A role that the template rejects or leaves out, as many do `developer`, goes by its usual name."""
-    messages = [_with_text(message) for message in chat.messages]
-    if unusual := [message["content"].strip() for message in messages if message["role"] in _ROLES]:
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [message | {"content": _as_parts(parts_of(message))} for message in messages]
+
+
+@lru_cache(maxsize=2)
+def _needs_parts(tokenizer: Any) -> bool:
+    """Whether the template takes text only as parts. Given a string, many a processor's leaves it out in silence."""
+    probe = [{"role": "user", "content": "Which way?"}, {"role": "assistant", "content": "To the north."}]
+
+    def shows(messages: list[Message]) -> bool:
         try:
-            text = _applied(messages, chat.tools, tokenizer)
+            text = _applied(messages, tokenizer)
+        except UnusableChat:
+            return False
+        return all(message["content"] in text for message in probe)
+
+    return not shows(probe) and shows(_in_parts(probe))
+
+
+def rendered(chat: Chat, tokenizer: Any, *, with_images: bool = False, prompting: bool = False) -> str:
+    """A role that the template rejects or leaves out, as many do `developer`, goes by its usual name."""
+    messages = [_with_text(message, with_images=with_images) for message in chat.messages]
+    unusual = [
+        part.get("text", "").strip()
+        for message in messages
+        if message["role"] in _ROLES
+        for part in _as_parts(parts_of(message))
+    ]
+    if _needs_parts(tokenizer):
+        messages = _in_parts(messages)
+    settings = {"tools": chat.tools, "add_generation_prompt": prompting}
+    if unusual:
+        try:
+            text = _applied(messages, tokenizer, **settings)
             if all(content in text for content in unusual):
                 return text
         except UnusableChat:
             pass
-        messages = [message | {"role": _ROLES.get(message["role"], message["role"])} for message in messages]
-    return _applied(messages, chat.tools, tokenizer)
+        messages = [message | {"role": usual_role(message)} for message in messages]
+    return _applied(messages, tokenizer, **settings)

@@ -4,11 +4,13 @@ import itertools
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ..errors import RblnQuantError, some
 from .chats import CHAT_COLUMNS, PAIRS, chat_of, decoded, messages_of, paired_messages, plain
+from .image_chats import column_images
 
 KINDS = ("text", "messages", "input_ids")
 
@@ -18,6 +20,8 @@ class Record:
     kind: str
     value: Any
     where: str
+    images: tuple[Any, ...] = ()  # from the row's image column
+    folder: Path | None = None  # the data file's, where the paths of images start
 
 
 def spelled(value: Any) -> str:
@@ -51,8 +55,18 @@ def ambiguous(where: str, names: list[str]) -> RblnQuantError:
     return RblnQuantError(f"{where} is ambiguous: it has the columns {some(names)}. Keep one, or use --data-column.")
 
 
-def record_of(row: Any, column: str | None, where: str) -> Record | None:
+def record_of(row: Any, column: str | None, where: str, folder: Path | None = None) -> Record | None:
     """None for an empty row."""
+    record = _chosen_record(row, column, where)
+    if record is None:
+        return None
+    images = column_images(row) if isinstance(row, dict) else ()
+    if record.kind != "messages":  # only a chat has a place for them, so they are counted and not held
+        images = (None,) * len(images)
+    return replace(record, images=images, folder=folder)
+
+
+def _chosen_record(row: Any, column: str | None, where: str) -> Record | None:
     if not isinstance(row, dict) or not row:
         return _record(row, {}, name="", where=where)
     names = named_columns(row, column)

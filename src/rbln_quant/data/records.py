@@ -21,7 +21,7 @@ class Held:
     complete: bool = True  # false for the start of a longer Hub data set
 
 
-def _length(record: Record) -> int:
+def text_length(record: Record) -> int:
     """In characters, roughly."""
     if record.kind == "input_ids":
         return 4 * len(record.value)
@@ -30,9 +30,14 @@ def _length(record: Record) -> int:
     return len(record.value)
 
 
+def _length(record: Record) -> int:
+    """With the images that a chat's row embeds, which are held too."""
+    return text_length(record) + sum(len(image) for image in record.images if isinstance(image, str | bytes))
+
+
 def _records(located: Located, file: Path, cursor: Cursor) -> Iterator[Record]:
     for where, row in located.rows(file, cursor):
-        if record := record_of(row, located.column, where):
+        if record := record_of(row, located.column, where, file.parent):
             yield record
 
 

@@ -1,8 +1,10 @@
 """Whether tokens are varied enough to calibrate on."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from ..errors import RblnQuantError
+from .pictured import Pictured
 
 _PHRASE = 8  # tokens: long enough that even single bytes seldom repeat by chance
 _FEWEST_PHRASES = 48  # fewer say nothing about the text
@@ -30,9 +32,17 @@ def _sameness(sequences: list[list[int]]) -> str | None:
     return None
 
 
-def check_variety(sequences: list[list[int]], origin: str) -> None:
+def _repetition(pictured: Sequence[Pictured]) -> str | None:
+    """The same question about many images is varied enough."""
+    different = len({sequence.digest() for sequence in pictured})
+    if len(pictured) > min(_MOST_REPEATS.values()) * different:
+        return f"of its {len(pictured)} chats with images, only {different} differ"
+    return None
+
+
+def check_variety(sequences: list[list[int]], origin: str, pictured: Sequence[Pictured] = ()) -> None:
     """Weights fitted to repeated text reproduce that text, and so report a small error, while they ruin all else."""
-    if cause := _sameness(sequences):
+    if cause := _sameness(sequences) or _repetition(pictured):
         raise RblnQuantError(
             f"The calibration data ({origin}) is too uniform: {cause}. A model calibrated on it would fail on other "
             "text. Give varied text with --data, or leave --data out to use the built-in text."

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -15,19 +16,23 @@ from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..options.groups import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, CalibrationOptions, HubOptions
 from ..results import DataRecord
-from .chats import Chat
+from .chats import Chat, UnusableChat
 from .columns import Record
 from .encoding import Encoder
 from .locating import Located, locate
-from .records import held_records, runs
+from .pictured import Pictured
+from .processor import ImageEncoder
+from .records import held_records, runs, text_length
 from .tokenizer import load_tokenizer
 from .variety import check_variety
 
 T = TypeVar("T")
 
 BATCH_TOKENS = 2048
+BUILTIN_PICTURES = 16  # drawn for a model that sees images, beside the built-in text
 _FEWEST_TOKENS = 32
 _CHARACTERS_PER_TOKEN = 64  # of the budget: larger corpora are thinned to this before they are tokenized
+_USUAL_CHARACTERS_PER_TOKEN = 4
 _RUN_CHARACTERS_PER_TOKEN = 16  # of one window: what is read at each place in large data
 
 
@@ -50,11 +55,11 @@ class Samples:
     sequences: list[list[int]]
     exhausted: bool = False  # all the data was used, so more --samples would give no more
     notes: tuple[str, ...] = ()
-    pictured: tuple[Any, ...] = ()
+    pictured: tuple[Pictured, ...] = ()
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.sequences))
+        return sum(map(len, self.sequences)) + sum(sequence.ids.numel() for sequence in self.pictured)
 
     def batches(self, rank: int = 0, ranks: int = 1) -> list[dict[str, Tensor]]:
         """A rank's share, as arguments for the model: text first, then each sequence with images by itself."""
@@ -63,8 +68,34 @@ class Samples:
         return text + [{"input_ids": each.ids, **each.image} for each in self.pictured[first::ranks]]
 
     def summary(self) -> DataRecord:
-        digest = hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest()
-        return DataRecord(data=self.origin, sequences=len(self.sequences), tokens=self.tokens, sha256=digest)
+        digest = hashlib.sha256(json.dumps(self.sequences).encode())
+        for sequence in self.pictured:
+            digest.update(sequence.digest())
+        count = len(self.sequences) + len(self.pictured)
+        record = DataRecord(data=self.origin, sequences=count, tokens=self.tokens, sha256=digest.hexdigest())
+        if self.pictured:
+            record["images"] = sum(sequence.images for sequence in self.pictured)
+        return record
+
+
+def _with_drawn_pictures(samples: Samples, source: Source, *, length: int, count: int) -> Samples:
+    """The text alone will do, where the pictures cannot be had."""
+    try:
+        encoder = ImageEncoder(source, cheap=True)
+        from .drawing import drawn_chats  # which imports Pillow
+
+        pictured = []
+        for image, question, answer in drawn_chats(count, seed=0):
+            asked = {"role": "user", "content": [{"type": "image", "image": image}, question]}
+            chat = Chat([asked, {"role": "assistant", "content": answer}])
+            pictured.append(encoder.chat(chat, "a built-in picture", length))
+    except RblnQuantError as error:
+        cause = str(error)
+    except UnusableChat as error:
+        cause = f"The first cannot be used: {error}."
+    else:
+        return replace(samples, pictured=tuple(pictured))
+    return replace(samples, notes=(*samples.notes, f"Calibrated on text alone, without the built-in pictures. {cause}"))
 
 
 def _builtin_records(tokenizer: Any) -> list[Record]:
@@ -146,74 +177,107 @@ def _check_ids(records: list[Record], vocabulary: int) -> None:
             raise RblnQuantError(f"{record.where} has token ids outside the model's {vocabulary}. Tokenize it again.")
 
 
+def _pictured_share(chats: int, text_windows: float, count: int) -> int:
+    """How many samples go to chats with images: their share of the data, but some to each kind that it has."""
+    if not chats or not text_windows:
+        return min(chats, count)
+    share = max(round(count * chats / (chats + text_windows)), count - math.ceil(text_windows))
+    return min(chats, max(1, min(share, count - 1)))
+
+
 def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
-    """The sequences to choose from."""
+    """The text sequences to choose from, and the chosen chats with images."""
     origin = located.name if located else "built-in"
     held = held_records(located) if located else None
+    encoder = Encoder(None, origin, source)
     if located and not held:
-        encoder, sequences, found = Encoder(None, origin), list[list[int]](), 0
+        sequences, chats, found, characters = list[list[int]](), list[Record](), 0, 0
         for run in runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN):
             if encoder.tokenizer is None and (not sequences or any(record.kind != "input_ids" for record in run)):
                 encoder.tokenizer = _calibration_tokenizer(source, run)
             _check_ids(run, source.architecture.vocabulary)
-            sequences += _run_sequences(run, encoder, length)
+            texts, pictured = encoder.separated(run)
+            sequences += _run_sequences(texts, encoder, length)
+            chats += pictured
+            characters += sum(map(text_length, texts))
             found += 1
         exhausted = found < count
     else:
         records = held.records if held else None
-        encoder = Encoder(_calibration_tokenizer(source, records), origin)
+        encoder.tokenizer = _calibration_tokenizer(source, records)
         records = _builtin_records(encoder.tokenizer) if records is None else records
         _check_ids(records, source.architecture.vocabulary)
-        sequences, exhausted = _sequences(records, encoder, length=length, count=count)
+        texts, chats = encoder.separated(records)
+        sequences, exhausted = _sequences(texts, encoder, length=length, count=count)
+        characters = sum(map(text_length, texts))
         exhausted = exhausted and (not held or held.complete)
-    notes = located.notes if located else ()
-    return Samples(origin, sequences, exhausted=exhausted, notes=notes + encoder.notes())
+    text_windows = characters / (length * _USUAL_CHARACTERS_PER_TOKEN) if sequences else 0
+    chosen = spread(chats, _pictured_share(len(chats), text_windows, count))
+    encoded = encoder.pictured(chosen, length)
+    notes = (located.notes if located else ()) + encoder.notes()
+    return Samples(origin, sequences, exhausted=exhausted and len(chosen) == len(chats), notes=notes, pictured=encoded)
 
 
 def load_samples(source: Source, options: CalibrationOptions, effort: str, *, hub: HubOptions | None = None) -> Samples:
-    """Evenly spaced sequences, up to a budget of samples x seq-len tokens."""
+    """Evenly spaced sequences, up to a budget of samples x seq-len tokens. A chat with images takes one sample."""
     checkpoint, architecture = source.checkpoint, source.architecture
     length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
     count = options.samples or DEFAULT_SAMPLES[effort]
     located = locate(str(options.data), options.data_column, hub or HubOptions()) if options.data else None
     found = _candidates(source, located, length=length, count=count)
+    available = len(found.sequences) + len(found.pictured)
     too_few_tokens = found.tokens < min(length, _FEWEST_TOKENS)
-    if too_few_tokens or len(found.sequences) < (options.samples or 1):
-        way_out = "leave --data out" if too_few_tokens else f"lower --samples to {len(found.sequences)}"
+    more_chats = found.pictured and not found.exhausted  # so only skipped ones, which have a note, are missing
+    if too_few_tokens or (available < (options.samples or 1) and not more_chats):
+        way_out = "leave --data out" if too_few_tokens else f"lower --samples to {available}"
         raise RblnQuantError(
             f"The calibration data ({found.origin}) is too little text: {found.tokens} tokens in "
-            f"{len(found.sequences)} sequences, for {count} samples of {length}. Give more with --data, or {way_out}."
+            f"{available} sequences, for {count} samples of {length}. Give more with --data, or {way_out}."
         )
-    if max(map(max, found.sequences)) >= architecture.vocabulary:
+    if max(map(max, found.sequences), default=0) >= architecture.vocabulary:
         raise RblnQuantError(
             f"The tokenizer of {checkpoint.folder.name} has ids beyond vocab_size. Use the model's own."
         )
-    chosen = spread(found.sequences, max(count, count * length * len(found.sequences) // found.tokens))
+    left, text_tokens = count - len(found.pictured), max(1, sum(map(len, found.sequences)))
+    chosen = spread(found.sequences, max(left, left * length * len(found.sequences) // text_tokens))
+    samples = replace(found, sequences=chosen, exhausted=found.exhausted and len(chosen) == len(found.sequences))
     if located:
-        check_variety(chosen, found.origin)
-    return replace(found, sequences=chosen, exhausted=found.exhausted and len(chosen) == len(found.sequences))
+        check_variety(chosen, found.origin, found.pictured)
+    elif architecture.sees_images and BUILTIN_PICTURES:
+        return _with_drawn_pictures(samples, source, length=length, count=min(count, BUILTIN_PICTURES))
+    return samples
 
 
-def scoring_windows(located: Located, tokenizer: Any, *, length: int, count: int) -> Samples:
-    """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used."""
-    encoder, held = Encoder(tokenizer, located.name), held_records(located)
+def scoring_windows(
+    located: Located, tokenizer: Any, *, length: int, count: int, source: Source | None = None
+) -> Samples:
+    """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used.
+
+    If `source` sees images, so are up to `count` of the chats that have some.
+    """
+    encoder, held = Encoder(tokenizer, located.name, source), held_records(located)
     groups: Iterable[list[Record]]
     if held is None:
         groups = runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN)
         limit = length * _CHARACTERS_PER_TOKEN
     else:
         groups, limit = [held.records], None
-    windows, tokens = [], 0
+    windows, chats, tokens = [], [], 0
     for group in groups:
-        ids = [token for record in group for token in encoder.ids(record, limit)]
+        texts, with_images = encoder.separated(group)
+        chats += with_images
+        ids = [token for record in texts for token in encoder.ids(record, limit)]
         starts = range(0, len(ids) - length + 1, length)
         windows += [ids[start : start + length] for start in starts]
         tokens += len(ids)
+    pictured = encoder.pictured(spread(chats, count), length)
     notes = located.notes + encoder.notes()
-    if not windows:
+    if pictured and tokens and not windows:
+        notes += (f"The {tokens} tokens of text without images were not scored: a window takes {length}.",)
+    if not windows and not pictured:
         way_out = f", or lower --seq-len to {tokens}" if 2 <= tokens < length else ""
         raise RblnQuantError(
             f"{located.name} is too little text: {tokens} tokens, for windows of {length}. Give more{way_out}."
         )
-    exhausted = held is not None and held.complete and len(windows) <= count
-    return Samples(located.name, spread(windows, count), exhausted=exhausted, notes=notes)
+    exhausted = held is not None and held.complete and max(len(windows), len(chats)) <= count
+    return Samples(located.name, spread(windows, count), exhausted=exhausted, notes=notes, pictured=pictured)

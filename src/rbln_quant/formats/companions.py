@@ -18,7 +18,7 @@ _TOKENIZER = (
 )
 _TEMPLATE_FOLDER = "additional_chat_templates"
 _TEMPLATES = ("chat_template.*", f"{_TEMPLATE_FOLDER}/*")
-_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+_SETTINGS = ("generation_config.json", "*preprocessor_config.json", "processor_config.json")
 _LICENCES = ("licen[sc]e*", "notice*", "copying*", "use_policy*")
 _NEVER_COPIED = (*PICKLES, ".py", ".safetensors")
 
@@ -28,7 +28,7 @@ def _matching(files: Iterable[str], *patterns: str) -> list[str]:
 
 
 def companions_in(folder: Folder) -> list[str]:
-    """Tokenizer, chat template, generation config and licence files."""
+    """Tokenizer, processor, chat template, generation config and licence files."""
     files = _matching(folder.files, *_TOKENIZER, *_TEMPLATES, *_SETTINGS, *_LICENCES)
     templates = [file for file in folder.below(_TEMPLATE_FOLDER) if file.endswith(".jinja")]
     return [*(file for file in files if not file.endswith(_NEVER_COPIED)), *templates]
