@@ -28,7 +28,7 @@ _NAMED = ("image_token", "video_token", "boi_token", "eoi_token")
 _CLIP = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
 _LLAVA = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
 
-# `tokens` take the ids from 260 on; `named` are the tokenizer's attributes for them.
+# `tokens` take the ids from 260 on; `named` are the tokenizer's attributes for them, and `unknown` those for <unk>.
 PROCESSORS = {
     "qwen2_vl": _patches("Qwen2VLProcessor"),
     "qwen2_5_vl": _patches("Qwen2_5_VLProcessor"),
@@ -47,6 +47,7 @@ PROCESSORS = {
         "class": "Gemma4Processor",
         "tokens": ("<|image|>", "<|video|>", "<|image>", "<image|>"),
         "named": _NAMED,
+        "unknown": ("audio_token", "boa_token", "eoa_token"),
         "image": {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
         "template": _template("<|image|>", opening="{{ bos_token }}"),
     },
@@ -97,6 +98,7 @@ def add_processor(folder, name):
         tokenizer = tokenizer.replace(f"<extra_{index}>", token)
     (folder / "tokenizer.json").write_text(tokenizer, "utf-8")
     named = dict(zip(spec.get("named", ()), spec["tokens"], strict=False))
+    named |= dict.fromkeys(spec.get("unknown", ()), "<unk>")
     label = {"processor_class": spec["class"]}
     files = {
         "tokenizer_config": read_json(folder / "tokenizer_config.json") | {"extra_special_tokens": named},
