@@ -1,5 +1,6 @@
 """The simulator, `generate` and `evaluate`, against transformers and the independent scorer."""
 
+import itertools
 import json
 
 import pytest
@@ -7,6 +8,8 @@ import score
 import torch
 import transformers
 from support import FAMILIES, SMALL, TEXT, edited, family_model, float_logits, relative, token_ids
+from tiny_models import outputs, tiny
+from tiny_vision import VISION_MODELS, image_inputs, random_vision_model, tiny_vision
 
 import rbln_quant
 from rbln_quant.compiler.simulator import Simulator
@@ -38,6 +41,77 @@ def test_a_float_model_matches_transformers(family, options):
     expected = float_logits(family_model(family), ids, **as_in_the_sdk)
     for ours, theirs in zip(simulated(family_model(family), ids, **options), expected, strict=True):
         assert relative(ours, theirs[: len(ours)]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma4", "gemma4 with per-layer embeddings and keys as values", "qwen3_5", "phi", "opt"]
+)
+def test_other_decoders_match_transformers(name):
+    (folder, _), ids = tiny(name), token_ids(batch=2)
+    for ours, theirs in zip(simulated(folder, ids), outputs(folder, ids), strict=True):
+        assert relative(ours, theirs[: len(ours)]) < 1e-5
+
+
+def twice(inputs):
+    """The prompt two times over, with another image the second time."""
+    other = inputs | {"pixel_values": inputs["pixel_values"].flip(-1)}
+    along_tokens = ("input_ids", "token_type_ids", "mm_token_type_ids")
+    return {key: torch.cat([values, other[key]], int(key in along_tokens)) for key, values in inputs.items()}
+
+
+@torch.no_grad()
+def check_with_images(folder, prompts, **options):
+    """Each prompt in a slot of its own, against transformers' forward pass and then its `generate`."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+    runnable = Runnable.as_stored(open_checkpoint(folder))
+    simulator = Simulator(runnable, length=192, chunk=16, batch=len(prompts), **options)
+    simulator.prefill(range(40))  # nothing of it may stay behind
+    search = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None}
+    answers = []
+    for slot, inputs in enumerate(prompts):
+        image = {key: values for key, values in inputs.items() if key != "input_ids"}
+        ours = simulator.prefill(inputs["input_ids"][0].tolist(), slot, every_position=True, image=image)
+        torch.testing.assert_close(ours, model(**inputs).logits[0], atol=1e-4, rtol=0)
+        vars(model.model)["rope_deltas"] = None  # transformers keeps the last prompt's
+        answers.append(
+            torch.cat(model.generate(**inputs, **search, output_logits=True, return_dict_in_generate=True).logits)
+        )
+    expected = torch.stack(answers, 1)
+    for before, after in itertools.pairwise(expected):
+        torch.testing.assert_close(simulator.decode(before.argmax(-1).tolist()), after, atol=1e-4, rtol=0)
+
+
+def three_prompts(name):
+    one, two = image_inputs(name), twice(image_inputs(name))
+    if name == "paligemma":  # it has one prefix, which holds every image
+        two["token_type_ids"] = (torch.arange(78) >= 70).long()[None]
+    return [one, {"input_ids": torch.arange(20, 53)[None]}, two]
+
+
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_images_match_transformers(name):
+    check_with_images(tiny_vision(name), three_prompts(name))
+
+
+def with_decoder(name, folder, **settings):
+    model_type, given, _ = VISION_MODELS[name]
+    return random_vision_model(folder, model_type, given | {"text_config": given["text_config"] | settings})
+
+
+@pytest.mark.parametrize("options", [{"partition": 32}, {"masked": True}])
+@pytest.mark.parametrize(
+    ("name", "settings"), [("gemma3", {}), ("gemma4", {"hidden_size_per_layer_input": 8}), ("exaone4_5", {})]
+)
+def test_images_longer_than_the_window_match_transformers(name, settings, options, source):
+    check_with_images(with_decoder(name, source, sliding_window=12, **settings), three_prompts(name), **options)
+
+
+def test_a_prefix_longer_than_the_window_is_refused(source):
+    with_decoder("paligemma", source, model_type="gemma2", sliding_window=30, attn_logit_softcapping=None)
+    short, _, long = three_prompts("paligemma")
+    check_with_images(source, [short])
+    with pytest.raises(rbln_quant.RblnQuantError, match="longer than the sliding window"):
+        check_with_images(source, [long])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

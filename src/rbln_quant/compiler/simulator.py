@@ -1,31 +1,42 @@
-"""A model run as the compiled one is: prefill in padded chunks, decode in batches, all through a paged cache."""
+"""A model run as the compiled one is: prefill in padded chunks, decode in batches, all through a paged cache.
 
-from collections.abc import Sequence
+transformers' own model does everything around the blocks, for the whole prompt at once. Each block then takes its
+arguments a chunk at a time. A block has a cache of its own, so this equals taking each chunk through all the blocks.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.masking_utils import sdpa_mask
 
 from ..errors import RblnQuantError
 from ..quant.linear import QuantizedLinear
 from ..runtime.loading import Runnable
+from .chunks import Chunk, bidirectional_spans, plan_chunks
 from .sdk.operators import paged_name, register
 from .sdk.stand_in import lazy_zeros
 
 _IMPLEMENTATION = "rbln_quant_paged"
 
+_Forward = Callable[..., Tensor]
+
 
 @dataclass(frozen=True)
 class _Step:
-    """One call of the model. The operators do all the masking, windows included, so transformers makes no mask."""
+    """One call of a block. The operators do all the masking, windows included."""
 
     simulator: "Simulator"
     phase: str
     slots: list[int]
     starts: Tensor  # [B, 1]; tokens already cached
     valid: int  # new tokens that are not padding
+    bidirectional: bool
 
 
 def _attention(
@@ -36,7 +47,12 @@ def _attention(
     return output.flatten(1, 2).transpose(1, 2).to(q.device), None
 
 
+def _mask_unless_causal(**settings: Any) -> Tensor | None:
+    return None if settings.get("allow_is_causal_skip", True) else sdpa_mask(**settings)
+
+
 AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask_unless_causal)
 
 
 class Simulator:
@@ -56,6 +72,8 @@ class Simulator:
         architecture = runnable.source.architecture
         self.model = runnable.load(attention=_IMPLEMENTATION).to(device)
         self.headless = architecture.headless  # then the last hidden states take the place of logits
+        self._architecture = architecture
+        self._decoder = self.model.get_submodule(architecture.names.decoder)
         self._length = length
         self._chunk = chunk
         self._partition = partition
@@ -63,6 +81,8 @@ class Simulator:
         self._operators = register()
         self._fp8 = runnable.kv_cache == "fp8"
         self._cached = [0] * batch
+        self._next_position = [0] * batch  # an image may take fewer positions than tokens
+        self._states: dict[int, DynamicCache] = {}  # by slot, for the blocks that are recurrent
         size = partition or length
         self._tables = torch.arange(batch * (length // size), dtype=torch.int16).view(-1, batch).T
         dtype = torch.float8_e4m3fn if self._fp8 else torch.float32
@@ -86,14 +106,18 @@ class Simulator:
         arguments |= {"block_table": tables[0] if prefill else tables}
         more: dict[str, Any] = {"block_size": kcache.shape[-2]}
         if prefill and (window or not self._masked):
-            more["is_bidirectional"] = False
+            more["is_bidirectional"] = step.bidirectional
         if window:
             held = step.starts.clamp(max=window)
             operator = getattr(self._operators, f"paged_sliding_window_attn_{step.phase}")
             return operator(**arguments, **more, cache_seq_len=held, cache_offset=held + step.valid)
         if self._masked:
             positions = step.starts + torch.arange(q.shape[-2])
+            if step.bidirectional:
+                positions = (step.starts + step.valid - 1).expand_as(positions)
             more["mask"] = (torch.arange(self._length) <= positions[:, None, None, :, None]).float()
+        elif step.bidirectional:  # hides the padding
+            more["mask"] = (torch.arange(self._length) < step.starts + step.valid).float()
         if self._partition:
             more["partition"] = self._partition
         if self._fp8:
@@ -101,33 +125,93 @@ class Simulator:
         name = paged_name(bool(self._partition), not self._masked, step.phase, self._fp8)
         return getattr(self._operators, name)(**arguments, **more, seq=step.starts)
 
+    def _chunks(self, phase: str, tokens: int, mask: Tensor | None, window: int | None) -> list[Chunk]:
+        if phase == "decode":
+            return [Chunk(0, valid=1, width=1)]
+        spans = [] if mask is None else bidirectional_spans(mask[0, 0], window)
+        return plan_chunks(tokens, spans, size=self._chunk, room=self._length)
+
+    def _attention_block(
+        self, forward: _Forward, window: int | None, phase: str, slots: list[int], /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        cached = torch.tensor([[self._cached[slot]] for slot in slots], dtype=torch.int32)
+        outputs = []
+        for chunk in self._chunks(phase, args[0].shape[1], kwargs.pop("attention_mask"), window):
+            starts = cached + chunk.start
+            step = _Step(self, phase, slots, starts=starts, valid=chunk.valid, bidirectional=chunk.bidirectional)
+            named = {name: chunk.cut(value) for name, value in kwargs.items()}
+            outputs.append(forward(*chunk.cut(args), **named, attention_mask=None, step=step)[:, : chunk.valid])
+        return torch.cat(outputs, 1)
+
+    def _recurrent_block(self, forward: _Forward, slots: list[int], hidden: Tensor, /, **kwargs: Any) -> Tensor:
+        """It reads no positions, and padding must not reach its state."""
+        outputs = []
+        for slot, row in zip(slots, hidden.split(1), strict=True):
+            if slot not in self._states:
+                self._states[slot] = DynamicCache(config=self._decoder.config)
+            named = kwargs | {"attention_mask": None, "past_key_values": self._states[slot]}
+            outputs.append(torch.cat([forward(part, **named) for part in row.split(self._chunk, 1)], 1))
+        return torch.cat(outputs)
+
+    @contextmanager
+    def _in_chunks(self, phase: str, slots: list[int]) -> Iterator[None]:
+        modules = self.model.get_submodule(self._architecture.names.blocks)
+        for module, block in zip(modules, self._architecture.blocks, strict=True):
+            if block.attention:
+                module.forward = partial(self._attention_block, module.forward, block.attention.window, phase, slots)
+            else:
+                module.forward = partial(self._recurrent_block, module.forward, slots)
+        try:
+            yield
+        finally:
+            for module in modules:
+                del module.forward
+
     @torch.no_grad()
-    def _run(self, phase: str, slots: list[int], *, ids: Tensor, valid: int, keep: Tensor) -> Tensor:
-        starts = torch.tensor([[self._cached[slot]] for slot in slots], dtype=torch.int32)
-        if int(starts.max()) + ids.shape[1] > self._length:
+    def _run(self, phase: str, slots: list[int], inputs: Mapping[str, Tensor], *, keep: int) -> Tensor:
+        """The outputs at the last `keep` positions."""
+        tokens = inputs["input_ids"].shape[1]
+        if max(self._cached[slot] for slot in slots) + tokens > self._length:
             raise RblnQuantError(f"The sequence is longer than the simulated cache's {self._length} positions.")
-        device, step = self.model.device, _Step(self, phase=phase, slots=slots, starts=starts, valid=valid)
-        positions = (starts + torch.arange(ids.shape[1]).clamp(max=valid - 1)).to(device)
-        arguments = {"position_ids": positions, "use_cache": False, "step": step}
-        if self.headless:
-            output = self.model(ids.to(device), **arguments).last_hidden_state[:, keep]
-        else:
-            output = self.model(ids.to(device), **arguments, logits_to_keep=keep).logits
+        inputs = {name: values.to(self.model.device) for name, values in inputs.items()}
+        with self._in_chunks(phase, slots):
+            if self.headless:
+                output = self.model(**inputs, use_cache=False).last_hidden_state[:, -keep:]
+            else:
+                output = self.model(**inputs, use_cache=False, logits_to_keep=keep).logits
         for slot in slots:
-            self._cached[slot] += valid
+            self._cached[slot] += tokens
         return output.cpu()
 
-    def prefill(self, ids: Sequence[int], slot: int = 0, every_position: bool = False) -> Tensor:
-        """Start a sequence. Returns logits [positions, vocabulary]: the last position's, or all."""
-        self._cached[slot], logits = 0, []
-        for start in range(0, len(ids), self._chunk):
-            part = list(ids[start : start + self._chunk])
-            padded = torch.tensor([part + [0] * (self._chunk - len(part))])
-            keep = torch.arange(0 if every_position else len(part) - 1, len(part))
-            logits.append(self._run("prefill", [slot], ids=padded, valid=len(part), keep=keep)[0])
-        return torch.cat(logits) if every_position else logits[-1]
+    def prefill(
+        self,
+        ids: Sequence[int],
+        slot: int = 0,
+        every_position: bool = False,
+        image: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Start a sequence. Returns logits [positions, vocabulary]: the last position's, or all.
+
+        `image` is whatever else the model's processor gives for this one sequence.
+        """
+
+        def note_positions(_: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+            positions = kwargs.get("position_ids")
+            self._next_position[slot] = len(ids) if positions is None else int(positions[..., -1].max()) + 1
+
+        self._cached[slot] = 0
+        self._states.pop(slot, None)
+        inputs = {**(image or {}), "input_ids": torch.tensor([list(ids)])}
+        inputs.pop("attention_mask", None)  # one sequence has no padding
+        with self._decoder.register_forward_pre_hook(note_positions, with_kwargs=True):
+            return self._run("prefill", [slot], inputs, keep=len(ids) if every_position else 1)[0]
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         """Add one token to every sequence. Returns logits [batch, vocabulary]."""
-        slots, ids = list(range(len(tokens))), torch.tensor(tokens)[:, None]
-        return self._run("decode", slots, ids=ids, valid=1, keep=torch.arange(1))[:, 0]
+        slots = list(range(len(tokens)))
+        positions = torch.tensor([[self._next_position[slot]] for slot in slots])
+        inputs = {"input_ids": torch.tensor(tokens)[:, None], "position_ids": positions}
+        logits = self._run("decode", slots, inputs, keep=1)[:, 0]
+        for slot in slots:
+            self._next_position[slot] += 1
+        return logits
