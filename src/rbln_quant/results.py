@@ -184,6 +184,7 @@ class Compilation(TypedDict):
     checked: list[str]
     not_checked: list[str]
     logit_error: float | None
+    route: str  # the SDK's call that is given the model
     serving_obstacle: str | None  # why vllm-rbln cannot serve the compiled model
 
 

@@ -205,7 +205,7 @@ def test_defaults_pass_the_vendors_own_checks(npu, context, asked):
     assert found.max_seq_len % found.prefill_chunk_size == 0
     old, _ = resolve(GraphOptions(npu=npu, **asked), architecture, scheme=INT8, sdk=SDKS["0.9"])
     assert (
-        "tensor_parallel_size" in rbln_config(old, SDKS["0.9"], scheme=INT8, model_type="llama")
+        "tensor_parallel_size" in rbln_config(old, SDKS["0.9"], scheme=INT8, architecture=architecture)
         and (old.kvcache_partition_len or 4096) >= 4096
     )
 

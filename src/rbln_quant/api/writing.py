@@ -16,7 +16,7 @@ from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, Preset, make_plan
 from ..reporting.usage import export_call
 from ..results import Written
 from ..scheme import QuantizationConfig
-from ..targets import SDKS, npu_for
+from ..targets import FROM_PRETRAINED, SDKS, npu_for
 from .command import command, open_model
 
 
@@ -72,7 +72,7 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
 
 def _export_call(plan: Plan, folder: Path, scheme: QuantizationConfig) -> str | None:
     """`scheme` is the one that was written, whose cache may be other than was planned."""
-    if plan.output.target.compile_obstacle:
+    if plan.output.target.route_name(plan.source.architecture) != FROM_PRETRAINED:
         return None
     architecture, sdk = plan.source.architecture, SDKS[plan.output.target.sdk]
     asked = GraphOptions(npu=plan.options.npu or npu_for(scheme).example)
@@ -80,5 +80,5 @@ def _export_call(plan: Plan, folder: Path, scheme: QuantizationConfig) -> str | 
         graph, _ = resolve(asked, architecture, scheme=scheme, sdk=sdk)
     except RblnQuantError:  # there are no valid defaults; `compile` says why
         return None
-    settings = rbln_config(graph, sdk, scheme=scheme, model_type=architecture.model_type)
+    settings = rbln_config(graph, sdk, scheme=scheme, architecture=architecture)
     return export_call(str(folder), architecture.class_name, settings)

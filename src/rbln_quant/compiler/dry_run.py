@@ -5,19 +5,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..errors import RblnQuantError
 from ..families import Architecture
+from ..families.sample_image import SampleImage, sample_image
 from ..formats.checkpoint import Checkpoint
 from ..options.groups import FLASH, GraphOptions
+from ..results import Settings
 from ..runtime.loading import Runnable
+from ..targets import Optimum
 from .interpreter import Export, Interpreter
 from .simulator import Simulator
 
 _STEPS = 4
 _MOST_SEQUENCES = 4  # more would show nothing new, and each one fills its part of the cache
+_TEXT_BEFORE_IMAGE = 3
+_MOST_TEXT_AROUND_IMAGE = 521
 # Relative L2 error of the outputs. With an fp8 cache, a last-bit difference can flip a key's rounding.
 TOLERANCE = {"fp16": 1e-3, "fp8": 5e-2}
 
@@ -31,54 +36,101 @@ class Findings:
     error: float | None = None  # of the vendor's outputs against the simulator's, if both ran
 
 
-def _prompts(graph: GraphOptions, architecture: Architecture) -> Rows:
-    """Seeded token ids that spill into a second chunk where there is one. Their lengths differ if they are decoded."""
-    longest = min((graph.prefill_chunk_size or 0) + 9, (graph.max_seq_len or 0) - _STEPS)
-    shorter = 0 if architecture.headless else 7
+def _random_text(architecture: Architecture, lengths: list[int], reserved: frozenset[int] = frozenset()) -> Rows:
     random = torch.Generator().manual_seed(0)
-    lengths = [max(1, longest - shorter * slot) for slot in range(graph.batch_size or 1)]
-    return [torch.randint(1, architecture.vocabulary, (length,), generator=random).tolist() for length in lengths]
+    allowed = torch.tensor([token for token in range(1, architecture.vocabulary) if token not in reserved])
+    return [allowed[torch.randint(len(allowed), (length,), generator=random)].tolist() for length in lengths]
 
 
-def _simulate(simulator: Simulator, prompts: Rows, tokens: Rows | None) -> Tensor:
+def _text_prompts(graph: GraphOptions, architecture: Architecture, room: int) -> Rows:
+    """Seeded token ids that spill into a second chunk where there is one. Their lengths differ if they are decoded."""
+    longest = min((graph.prefill_chunk_size or 0) + 9, room)
+    shorter = 0 if architecture.headless else 7
+    return _random_text(architecture, [max(1, longest - shorter * slot) for slot in range(graph.batch_size or 1)])
+
+
+def _prompts(graph: GraphOptions, architecture: Architecture, sdk: Optimum) -> tuple[Rows, SampleImage | None]:
+    """With an image in each, if the model takes one and there is room for it."""
+    chunk, room = graph.prefill_chunk_size or 0, (graph.max_seq_len or 0) - _STEPS
+    if not architecture.sees_images:
+        return _text_prompts(graph, architecture, room), None
+    image = sample_image(architecture, graph.max_image_tokens)
+    if sdk.route(architecture).prefills_at_once:
+        room = min(room, chunk)
+    else:  # the text after an image may start a chunk of its own, all of which is written to the cache
+        room = max(room - chunk, min(room, chunk))
+    fits = room > len(image.tokens) + _TEXT_BEFORE_IMAGE
+    middle = image.tokens if fits else []
+    longest = min(chunk + 9, _MOST_TEXT_AROUND_IMAGE, room - len(middle))
+    lengths = [max(_TEXT_BEFORE_IMAGE + 1, longest - 7 * slot) for slot in range(graph.batch_size or 1)]
+    texts = _random_text(architecture, lengths, image.reserved)
+    return [text[:_TEXT_BEFORE_IMAGE] + middle + text[_TEXT_BEFORE_IMAGE:] for text in texts], image if fits else None
+
+
+def _batch(prompts: Rows, image: SampleImage | None) -> dict[str, Tensor]:
+    """As a processor gives it, padded on the left."""
+    width, rows = max(map(len, prompts)), []
+    for prompt in prompts:
+        padding = [0] * (width - len(prompt))
+        text = {"input_ids": padding + prompt, "attention_mask": padding + [1] * len(prompt)}
+        row = {name: torch.tensor([values]) for name, values in text.items()}
+        rows.append(row | image.inputs(padding + prompt) if image else row)
+    return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+
+
+def _simulate(simulator: Simulator, prompts: Rows, image: SampleImage | None, tokens: Rows | None) -> Tensor:
     """Logits [batch, steps, vocabulary], along `tokens` or else greedily. Without a head, the last hidden states."""
     if simulator.headless:
         return torch.stack([simulator.prefill(ids, slot, every_position=True) for slot, ids in enumerate(prompts)])
-    logits = [torch.cat([simulator.prefill(ids, slot) for slot, ids in enumerate(prompts)])]
+    first = [simulator.prefill(ids, slot, image=image.inputs(ids) if image else None) for slot, ids in enumerate(prompts)]
+    logits = [torch.cat(first)]
     for step in range(_STEPS - 1):
         chosen = [row[step] for row in tokens] if tokens else logits[-1].argmax(-1).tolist()
         logits.append(simulator.decode(chosen))
     return torch.stack(logits, 1)
 
 
+def _with_decoder_options(export: Export, key: str | None, changes: Settings) -> Export:
+    options = export["options"]
+    return {**export, "options": options | ({key: options[key] | changes} if key else changes)}
+
+
 def _run_vendor(
-    interpreter: Interpreter, export: Export, *, graph: GraphOptions, prompts: Rows
+    interpreter: Interpreter, export: Export, *, devices: int, batch: dict[str, Tensor] | None
 ) -> tuple[Rows, Tensor | None]:
     """The tokens that the vendor's model chose, and its outputs."""
-    settings = dict(export["options"])
-    if graph.attn_impl == FLASH:  # only the real compiler can size the cache by itself
-        per_sequence = (graph.max_seq_len or 0) // (graph.kvcache_block_size or 1)
-        settings["kvcache_num_blocks"] = per_sequence * (graph.batch_size or 1)
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "outputs.safetensors"
-        run = {"devices": graph.num_devices or 1, "prompts": prompts, "steps": _STEPS, "outputs": str(file)}
-        answer = interpreter.run("dry_run", {**export, "options": settings, **run})
-        return answer["tokens"], load_file(file)["outputs"].clone() if prompts else None
+        inputs, outputs = Path(folder) / "inputs.safetensors", Path(folder) / "outputs.safetensors"
+        if batch:
+            save_file(batch, inputs)
+        run = {"devices": devices, "inputs": str(inputs) if batch else None, "steps": _STEPS, "outputs": str(outputs)}
+        answer = interpreter.run("dry_run", {**export, **run})
+        return answer["tokens"], load_file(outputs)["outputs"].clone() if batch else None
 
 
 def dry_run(
-    checkpoint: Checkpoint | None, graph: GraphOptions, *, interpreter: Interpreter, export: Export
+    checkpoint: Checkpoint | None, graph: GraphOptions, *, sdk: Optimum, interpreter: Interpreter, export: Export
 ) -> Findings:
     """`checkpoint` is None for a model that the simulator cannot run."""
     runnable, findings = Runnable.as_stored(checkpoint) if checkpoint else None, Findings()
-    if runnable and (graph.batch_size or 1) > _MOST_SEQUENCES:
-        findings.not_checked.append(f"the graphs at batch size {graph.batch_size}: they ran at {_MOST_SEQUENCES}")
-        graph = replace(graph, batch_size=_MOST_SEQUENCES)
-        export = {**export, "options": export["options"] | {"batch_size": _MOST_SEQUENCES}}
-    prompts = _prompts(graph, runnable.source.architecture) if runnable else []
+    prompts, image = Rows(), None
+    if runnable:
+        architecture = runnable.source.architecture
+        key = sdk.route(architecture).decoder_key
+        if (graph.batch_size or 1) > _MOST_SEQUENCES:
+            findings.not_checked.append(f"the graphs at batch size {graph.batch_size}: they ran at {_MOST_SEQUENCES}")
+            graph = replace(graph, batch_size=_MOST_SEQUENCES)
+            export = _with_decoder_options(export, key, {"batch_size": _MOST_SEQUENCES})
+        if graph.attn_impl == FLASH:  # only the real compiler can size the cache by itself
+            per_sequence = (graph.max_seq_len or 0) // (graph.kvcache_block_size or 1)
+            export = _with_decoder_options(export, key, {"kvcache_num_blocks": per_sequence * (graph.batch_size or 1)})
+        prompts, image = _prompts(graph, architecture, sdk)
+        if architecture.sees_images and not image:
+            findings.not_checked.append("the tower: --max-seq-len and the chunk leave no room for an image")
     tokens, theirs = None, None
     if interpreter.version:
-        tokens, theirs = _run_vendor(interpreter, export, graph=graph, prompts=prompts)
+        batch = _batch(prompts, image) if prompts else None
+        tokens, theirs = _run_vendor(interpreter, export, devices=graph.num_devices or 1, batch=batch)
         findings.checked.append(
             f"optimum-rbln {interpreter.version} loads the model, and its graphs run over our operators"
         )
@@ -99,7 +151,7 @@ def dry_run(
         masked=graph.use_attention_mask,
     )
     outputs = "hidden states" if simulator.headless else "logits"
-    if not _simulate(simulator, prompts, tokens).isfinite().all():
+    if not _simulate(simulator, prompts, image, tokens).isfinite().all():
         raise RblnQuantError(f"The simulator's {outputs} are not finite. Check the scales with `rbln-quant evaluate`.")
     phases = "chunked prefill" if simulator.headless else "chunked prefill and decode"
     findings.checked.append(f"the simulator gives finite {outputs} through {phases}")
@@ -107,7 +159,7 @@ def dry_run(
         return findings
 
     simulator.round_inputs(False)  # the vendor's layers clamp their inputs but never round them
-    ours = _simulate(simulator, prompts, tokens)
+    ours = _simulate(simulator, prompts, image, tokens)
     findings.error = error = float(((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).max())
     tolerance = TOLERANCE[runnable.kv_cache]
     if not error <= tolerance:
@@ -117,5 +169,6 @@ def dry_run(
             "do not compile it. See docs/verification.md for the known causes."
         )
     call = "forward pass" if simulator.headless else "generate"
-    findings.checked.append(f"the vendor's {call} matches the simulator's {outputs} to {error:.1e}")
+    fed = ", with an image in the prompt" if image else ""
+    findings.checked.append(f"the vendor's {call} matches the simulator's {outputs} to {error:.1e}{fed}")
     return findings

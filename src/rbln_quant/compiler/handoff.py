@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from ..errors import RblnQuantError, SdkError
-from ..families import UnsupportedModelError
+from ..families import Architecture, UnsupportedModelError
 from ..families.refusals import class_in
 from ..formats.as_saved import check_loads_as_saved
 from ..formats.checkpoint import CARD, Checkpoint
@@ -19,9 +19,10 @@ from ..options.commands import CompileOptions
 from ..options.declaration import as_flags
 from ..options.groups import GraphOptions
 from ..progress import log
-from ..results import Compilation, Manifest
+from ..results import Compilation, Manifest, Settings
+from ..scheme import QuantizationConfig
 from ..sizes import format_size
-from ..targets import COMPILED_MARKER, DEFAULT_SDK, SDKS, Optimum, release_of, sdk_for_version
+from ..targets import COMPILED_MARKER, DEFAULT_SDK, FROM_MODEL, FROM_PRETRAINED, GUARD_KEY, SDKS, Optimum, release_of, sdk_for_version
 from .interpreter import HOW_TO_GET, Export, Interpreter
 from .rules import check_fits, check_passed_on, memory, rbln_config, resolve
 
@@ -49,7 +50,7 @@ def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
             )
 
 
-def _float_source(checkpoint: Checkpoint, *, sdk_is_untried: bool) -> Source | None:
+def _float_source(checkpoint: Checkpoint, sdk: Optimum, *, sdk_is_untried: bool) -> Source | None:
     """The described model, or None for one that is passed to the vendor's class without being simulated."""
     try:
         source = describe(checkpoint)
@@ -61,7 +62,14 @@ def _float_source(checkpoint: Checkpoint, *, sdk_is_untried: bool) -> Source | N
             f"The SDK has no class for {relabelling.class_name} that runs without a checkpoint's code. "
             f"`rbln-quant quantize` relabels it as a {source.architecture.class_name}, which compiles."
         )
-    return None if relabelling or source.architecture.has_experts else source
+    return None if relabelling or sdk.model_obstacle(source.architecture) else source
+
+
+def _build(architecture: Architecture, sdk: Optimum, scheme: QuantizationConfig) -> Settings | None:
+    route = sdk.route(architecture)
+    if route.name != FROM_MODEL:
+        return None
+    return {"dynamic": scheme.dynamic, "split": list(route.split), "guard": GUARD_KEY}
 
 
 def _choose_sdk(asked: str | None, interpreter: Interpreter, written_for: str | None) -> Optimum:
@@ -92,7 +100,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
     interpreter = Interpreter(options.sdk_python)
     sdk = _choose_sdk(options.sdk, interpreter, written.target.sdk if written else None)
     is_untried = release_of(interpreter.version or "") > release_of(sdk.newest_tried)
-    source = written.source if written else _float_source(checkpoint, sdk_is_untried=is_untried)
+    source = written.source if written else _float_source(checkpoint, sdk, sdk_is_untried=is_untried)
     scheme = written.scheme if written else None
 
     graph = asked = options.part(GraphOptions)
@@ -116,8 +124,10 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         raise SdkError(f"{interpreter.python} has no {missing}. {HOW_TO_GET} `compile --dry-run` needs neither.")
 
     checkpoint = checkpoint.download()
-    settings = rbln_config(graph, sdk, scheme=scheme, model_type=checkpoint.config.get("model_type"))
-    export = Export(checkpoint=str(checkpoint.folder.path.absolute()), architecture=class_name, options=settings)
+    settings = rbln_config(graph, sdk, scheme=scheme, architecture=source.architecture if source else None)
+    build = _build(source.architecture, sdk, scheme) if source and scheme else None
+    path = str(checkpoint.folder.path.absolute())
+    export = Export(checkpoint=path, architecture=class_name, options=settings, build=build)
     result = Compilation(
         checkpoint=checkpoint.folder.name,
         output=str(folder) if folder else None,
@@ -126,6 +136,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         sdk=sdk.sdk,
         sdk_version=interpreter.version,
         quantization=scheme.to_dict() if scheme else None,
+        route=FROM_MODEL if build else FROM_PRETRAINED,
         options=settings,
         flags=as_flags({name: value for name, value in options.changed().items() if name not in _NOT_REPEATED}),
         memory=use,
@@ -141,7 +152,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
 
     from .dry_run import dry_run  # which imports torch
 
-    findings = dry_run(checkpoint if source else None, graph, interpreter=interpreter, export=export)
+    findings = dry_run(checkpoint if source else None, graph, sdk=sdk, interpreter=interpreter, export=export)
     result["checked"] += findings.checked
     result["not_checked"] = findings.not_checked
     result["logit_error"] = findings.error

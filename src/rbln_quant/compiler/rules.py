@@ -5,24 +5,32 @@ from dataclasses import replace
 
 from ..errors import RblnQuantError
 from ..families import Architecture
+from ..families.tower_settings import TowerConfig
 from ..options.declaration import flag
 from ..options.groups import EAGER, FLASH, GraphOptions
 from ..results import DeviceMemory, Settings
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
-from ..targets import DEFAULT_SDK, SDKS, Optimum, check_npu, npu_named
+from ..targets import DEFAULT_SDK, SDKS, Optimum, Route, check_npu, npu_named
 from ..targets.npus import CHUNK_MULTIPLE, AttentionLimits
 
 _ANY_MODEL = ("npu", "batch_size", "num_devices", "use_attention_mask", "max_seq_len")
 
 
 def rbln_config(
-    graph: GraphOptions, sdk: Optimum, *, scheme: QuantizationConfig | None, model_type: object
+    graph: GraphOptions, sdk: Optimum, *, scheme: QuantizationConfig | None, architecture: Architecture | None
 ) -> Settings:
-    settings: Settings = {"quantization": scheme.to_dict()} if scheme else {}
-    for name, value in graph.changed().items():
-        settings[sdk.device_option if name == "num_devices" else name] = value
-    return settings | sdk.family_options(model_type, graph.prefill_chunk_size) | {"create_runtimes": False}
+    """`architecture` is None for a model that is passed on unchecked."""
+    decoder: Settings = {"quantization": scheme.to_dict()} if scheme else {}
+    for name, value in replace(graph, max_image_tokens=None).changed().items():
+        decoder[sdk.device_option if name == "num_devices" else name] = value
+    if architecture is None:
+        return decoder | {"create_runtimes": False}
+    route = sdk.route(architecture)
+    settings = decoder | route.decoder_options(graph.prefill_chunk_size or 0)
+    if route.decoder_key:
+        settings = {"npu": settings.pop("npu"), route.decoder_key: settings}
+    return settings | route.tower_options(architecture, graph.max_image_tokens or 0) | {"create_runtimes": False}
 
 
 def check_passed_on(options: GraphOptions, model_type: object) -> None:
@@ -34,18 +42,19 @@ def check_passed_on(options: GraphOptions, model_type: object) -> None:
 
 
 def memory(options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> DeviceMemory:
-    """Bytes on each device, with floats at 16 bits and without the compiler's own buffers."""
+    """Bytes on the first device, which holds any tower, with floats at 16 bits and without the compiler's buffers."""
     devices = options.num_devices or 1
     quantized, in_float = SDKS[DEFAULT_SDK].layer_weights(architecture)
     tables = 1 if architecture.headless else 2
     weights = quantized * BITS[scheme.weights if scheme else "fp16"] // 8 + 2 * in_float
     weights += 2 * tables * architecture.vocabulary * architecture.hidden
+    tower = 2 * TowerConfig(architecture).weights if architecture.sees_images else 0
     cached = 0
     for attention in architecture.attentions:
         positions = (attention.window or options.max_seq_len or 0) * (options.batch_size or 1)
         cached += 2 * positions * math.ceil(attention.kv_heads / devices) * attention.head_dim
     return DeviceMemory(
-        weights=weights // devices,
+        weights=weights // devices + tower,
         kv_cache=cached * BITS[scheme.kv_caches if scheme else "fp16"] // 8,
         available=npu_named(options.npu).memory,
     )
@@ -62,6 +71,7 @@ def resolve(
     limits = sdk.limits(npu_named(asked.npu))
     _check_model(asked, architecture, scheme=scheme, sdk=sdk)
     options = _with_defaults(asked, architecture, scheme=scheme, sdk=sdk)
+    _check_route(options, architecture, sdk.route(architecture))
     _check_lengths(options, architecture, limits)
 
     notes, length, use = [], options.max_seq_len or 0, memory(options, architecture, scheme)
@@ -71,6 +81,10 @@ def resolve(
         notes.append(
             f"max_seq_len {length} is beyond the {architecture.context} positions that the model was made for."
         )
+    if sdk.route(architecture).prefills_at_once and (options.prefill_chunk_size or 0) < length:
+        notes.append(f"This model takes a prompt in one chunk, so of at most {options.prefill_chunk_size} tokens.")
+    if options.max_image_tokens and not asked.max_image_tokens:
+        notes.append(f"The tower is compiled for images of {options.max_image_tokens} tokens; --max-image-tokens sets it.")
     if not _fits(use):
         notes.append(_too_large(use))
     return options, notes
@@ -123,24 +137,29 @@ def _with_defaults(
     asked: GraphOptions, architecture: Architecture, *, scheme: QuantizationConfig | None, sdk: Optimum
 ) -> GraphOptions:
     npu = npu_named(asked.npu)
-    limits = sdk.limits(npu)
+    limits, route = sdk.limits(npu), sdk.route(architecture)
+    chunk = asked.prefill_chunk_size or (route.only_chunk(architecture) if route.only_chunk else None)
     partition, length = asked.kvcache_partition_len, asked.max_seq_len
-    flash = asked.attn_impl == FLASH or (not asked.attn_impl and bool(partition or (length or 0) > limits.eager_length))
+    needs_flash = bool(partition or route.eager_fault or (length or 0) > limits.eager_length)
+    flash = asked.attn_impl == FLASH or (not asked.attn_impl and needs_flash)
     if flash:
         partition = partition or asked.kvcache_block_size
     elif not length:
         length = asked.kvcache_block_size
     if not length:
-        step = (partition or limits.partitions[0]) if flash else asked.prefill_chunk_size or CHUNK_MULTIPLE
+        step = (partition or limits.partitions[0]) if flash else chunk or CHUNK_MULTIPLE
         shortest = 2 * step if flash else step
         length = min(architecture.context, limits.eager_length)
+        if route.prefills_at_once:
+            length = min([length, *filter(None, architecture.windows)])
         while length > 4096 and not _fits(memory(replace(asked, max_seq_len=length), architecture, scheme)):
             length //= 2
         length = max(shortest, length // step * step)
     if flash and not partition:
         most = min(limits.default_partition, length // 2)
         partition = max(limits.partitions[0], _largest_divisor(length, most, CHUNK_MULTIPLE) or 0)
-    usual = sdk.usual_chunk(npu, architecture.model_type)
+    usual = length if route.prefills_at_once else route.usual_chunk or limits.default_chunk
+    image_tokens = min(route.image_tokens(architecture), length) if route.image_tokens else None
     return replace(
         asked,
         max_seq_len=length,
@@ -149,10 +168,27 @@ def _with_defaults(
         attn_impl=FLASH if flash else EAGER,
         kvcache_partition_len=partition,
         kvcache_block_size=asked.kvcache_block_size or (partition if flash else length),
-        prefill_chunk_size=asked.prefill_chunk_size
-        or _largest_divisor(length, usual, CHUNK_MULTIPLE)
-        or CHUNK_MULTIPLE,
+        prefill_chunk_size=chunk or _largest_divisor(length, usual, CHUNK_MULTIPLE) or CHUNK_MULTIPLE,
+        max_image_tokens=asked.max_image_tokens or image_tokens,
     )
+
+
+def _check_route(options: GraphOptions, architecture: Architecture, route: Route) -> None:
+    name, length = architecture.class_name, options.max_seq_len or 0
+    if options.max_image_tokens and not route.image_tokens:
+        raise RblnQuantError(f"{name} has no tower whose size can be chosen: drop --max-image-tokens.")
+    if (options.max_image_tokens or 0) > length:
+        raise RblnQuantError(f"--max-image-tokens {options.max_image_tokens} is above --max-seq-len, {length}.")
+    if route.eager_fault and options.attn_impl != FLASH:
+        raise RblnQuantError(f"The SDK gets long prompts of {name} wrong, as {route.eager_fault}: drop --attn-impl.")
+    if route.only_chunk and options.prefill_chunk_size != route.only_chunk(architecture):
+        raise RblnQuantError(
+            f"The SDK prefills {name} in chunks of one image, {route.only_chunk(architecture)} tokens: "
+            "drop --prefill-chunk-size."
+        )
+    window = min(filter(None, architecture.windows), default=length)
+    if route.prefills_at_once and length > window:
+        raise RblnQuantError(f"The SDK ignores the sliding window of {name}: keep --max-seq-len within its {window}.")
 
 
 def _check_lengths(options: GraphOptions, architecture: Architecture, limits: AttentionLimits) -> None:

@@ -164,6 +164,9 @@ class GraphOptions(Options):
     kvcache_block_size: Annotated[int | None, Option("[default: the only valid one]", least=1)] = None
     prefill_chunk_size: Annotated[int | None, Option("[default: the NPU's]", least=1)] = None
     use_attention_mask: Annotated[bool, Option("Compile with an explicit attention mask.")] = False
+    max_image_tokens: Annotated[
+        int | None, Option("The largest image, for a tower that takes any size.  [default: the family's]", least=1)
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

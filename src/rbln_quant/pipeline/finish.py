@@ -61,6 +61,7 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
         source=origin_of(plan.source),
         task="feature-extraction" if plan.source.embeds else "text-generation",
         architecture=plan.source.architecture.class_name,
+        route=plan.output.target.route_name(plan.source.architecture),
         npu_obstacle=plan.output.target.npu_obstacle(plan.source.architecture),
         recipe=plan.recipe(),
         steps=[step.record() for step in plan.steps],

@@ -10,6 +10,7 @@ from ..formats.manifest import target_of
 from ..results import Evaluation, Manifest, Origin
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
+from ..targets import FROM_MODEL, GUARD_KEY
 from .summaries import error_references
 from .usage import next_command, serve_command
 
@@ -73,6 +74,20 @@ def _quality(manifest: Manifest, evaluation: Evaluation | None) -> str:
     return text + "\n".join(f"| {' | '.join(row)} |" for row in (shown, ["---"] * len(shown), shown.values()))
 
 
+def _route(manifest: Manifest) -> str:
+    if manifest.get("route") == FROM_MODEL:
+        return (
+            "\n\nRoute: `from_model`. Compile this folder only with rbln-quant, which builds the model from "
+            "optimum-rbln's own quantized layers. The vendor's `from_pretrained` would load it wrongly, so the "
+            f"`{GUARD_KEY}` entry in config.json makes that call fail with a TypeError. "
+            "The vendor's Python runs this route on a CPU. That its compiler takes the graph is "
+            "inferred."
+        )
+    if manifest.get("route"):
+        return "\n\nRoute: optimum-rbln's own `from_pretrained`, which must be given `quantization`, as `compile` does."
+    return ""
+
+
 def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None = None) -> None:
     import yaml
 
@@ -97,7 +112,7 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
         f"Made from {_text(base)} by rbln-quant {manifest['rbln_quant_version']}: {scheme} "
         f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(licence)}. "
         "rbln-quant has not run this model on an NPU.",
-        "## Use\n\nMODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```",
+        "## Use\n\nMODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest),
         f"## Quality\n\n{_quality(manifest, evaluation)}",
         "## Notes\n\n" + ("\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),
     ]

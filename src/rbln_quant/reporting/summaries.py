@@ -7,6 +7,7 @@ from typing import Any
 from ..results import Compilation, Evaluation, Generation, Inspection, Manifest, Report, RunResult, Written
 from ..scheme import Quantization, QuantizationConfig
 from ..sizes import format_size
+from ..targets import FROM_MODEL
 from .usage import argument, command, compile_command, next_command, serve_command
 
 
@@ -70,6 +71,8 @@ def written(result: Written) -> Iterator[str]:
         yield _row("pushed to", result["pushed"])
     if obstacle := result.get("npu_obstacle"):
         yield _row("runs", f"only in transformers or on a GPU: {obstacle}")
+    if result.get("route") == FROM_MODEL:
+        yield _row("route", "from_model: only `rbln-quant compile` can compile it, not optimum-rbln's from_pretrained")
     if result["export_call"]:
         yield ""
         yield "The optimum-rbln call that compiles it:"
@@ -132,11 +135,21 @@ def generated(result: Generation) -> Iterator[str]:
     yield from _next(command("evaluate", argument(result["checkpoint"]), "--data", "TEXT.txt"))
 
 
+def _options(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in settings.items():
+        if key in ("quantization", "npu", "create_runtimes"):
+            continue
+        if isinstance(value, dict):
+            yield from _options(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}={value}"
+
+
 def compiled(result: Compilation) -> Iterator[str]:
     verb = "Dry run of" if result["dry_run"] else "Compiled"
     yield f"{verb} {result['checkpoint']} for {result['npu']}: {_scheme(result['quantization'])}"
-    shown = {k: v for k, v in result["options"].items() if k not in ("quantization", "npu", "create_runtimes")}
-    yield _row("options", ", ".join(f"{key}={value}" for key, value in shown.items()) or "the vendor's defaults")
+    yield _row("route", result["route"])
+    yield _row("options", ", ".join(_options(result["options"])) or "the vendor's defaults")
     if memory := result["memory"]:
         used = f"{format_size(memory['weights'])} weights + {format_size(memory['kv_cache'])} KV cache"
         yield _row("per device", f"{used}, of {format_size(memory['available'])}")

@@ -78,6 +78,10 @@ class Target(ABC):
         """Why `vllm serve` would not take the result."""
         return None
 
+    def route_name(self, architecture: Architecture) -> str | None:
+        """The SDK's call by which `compile` hands the model over, if it does."""
+        return None
+
     def npu_obstacle(self, architecture: Architecture) -> str | None:
         """Why the output runs only in transformers or on a GPU."""
         return None

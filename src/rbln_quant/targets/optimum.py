@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
+from ..families.tower_settings import TowerConfig
 from ..scheme import BITS, Grid, QuantizationConfig
 from .base import Contents, ProjectionKeys, Target
 from .npus import ATOM, AttentionLimits, Npu
+from .routes import GUARD, GUARD_KEY, NEW_ROUTES, Route, route_of
 
 COMPILED_MARKER = "rbln_config.json"
 OLD_QUANT_METHOD = "rbln"
 
-# The vendor's class for these families insists on a mask with position ids, and by default on this chunk.
-_MASKED_FAMILIES = {"gemma3_text": 256}
 _NOT_SERVED = (
     *("Gemma3ForCausalLM", "Gemma4ForCausalLM", "Qwen3_5ForCausalLM", "MixtralForCausalLM", "Qwen2MoeForCausalLM"),
     *("LlamaModel", "MistralModel", "Qwen2Model", "GemmaModel", "Gemma2Model", "PhiModel", "OPTModel"),
@@ -37,12 +37,40 @@ class Optimum(Target):
     def rounding_grid(self, dtype: str) -> Grid:
         return Grid(dtype, per_tensor=dtype == "fp8" and not self.fp8_per_channel)
 
-    def check_model(self, architecture: Architecture, npu: str | None) -> None:
+    def route(self, architecture: Architecture) -> Route:
+        return route_of(architecture.model_type)
+
+    def model_obstacle(self, architecture: Architecture) -> str | None:
+        """Why this release cannot run the model, with a way out."""
         if architecture.has_experts and architecture.model_type not in self.expert_families:
-            raise RblnQuantError(
+            return (
                 f"{architecture.class_name} is a mixture-of-experts model, for which {self.name} has no class. "
                 "Use --layout vllm, which quantizes the experts too."
             )
+        if obstacle := self.route(architecture).obstacle(architecture):
+            return f"{self.name} would run this {architecture.class_name} wrongly: {obstacle}. Use --layout vllm, for a GPU."
+        return None
+
+    def check_model(self, architecture: Architecture, npu: str | None) -> None:
+        if obstacle := self.model_obstacle(architecture):
+            raise RblnQuantError(obstacle)
+
+    def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
+        return self.route(architecture).cache_obstacle or super().cache_obstacle(architecture, weights)
+
+    def route_name(self, architecture: Architecture) -> str:
+        return self.route(architecture).name
+
+    def config_entries(self, contents: Contents) -> dict[str, Any]:
+        architecture, entries = contents.architecture, super().config_entries(contents)
+        route, tower = self.route(architecture), architecture.outer.get("vision_config")
+        if tower and (needed := route.tower_entries(TowerConfig(architecture))):
+            entries["vision_config"] = needed | tower
+        if not route.loader_fault:
+            return entries
+        if key := architecture.config_key:
+            return entries | {key: architecture.float_config()[key] | {GUARD_KEY: GUARD}}
+        return entries | {GUARD_KEY: GUARD}
 
     def notes(self, contents: Contents) -> list[str]:
         architecture, notes = contents.architecture, []
@@ -77,16 +105,6 @@ class Optimum(Target):
     def limits(self, npu: Npu) -> AttentionLimits:
         return npu.limits
 
-    def usual_chunk(self, npu: Npu, model_type: str) -> int:
-        return _MASKED_FAMILIES.get(model_type, self.limits(npu).default_chunk)
-
-    def family_options(self, model_type: object, chunk: int | None) -> dict[str, object]:
-        """A class with a mask and position ids prefills bidirectionally unless it has an image phase."""
-        if str(model_type) not in _MASKED_FAMILIES or chunk is None:
-            return {}
-        phases = ["prefill", "image_prefill", "decode"]  # as inside the multimodal model, which is fed embeddings
-        return {"phases": phases, "image_prefill_chunk_size": chunk, "use_inputs_embeds": True}
-
 
 @dataclass(frozen=True, kw_only=True)
 class OldOptimum(Optimum):
@@ -101,10 +119,17 @@ class OldOptimum(Optimum):
     float_dtype: ClassVar[str | None] = "F32"
     scalar_shape: ClassVar[Shape] = ()
 
-    def check_model(self, architecture: Architecture, npu: str | None) -> None:
-        super().check_model(architecture, npu)
+    def route(self, architecture: Architecture) -> Route:
+        return Route(usual_chunk=super().route(architecture).usual_chunk)
+
+    def model_obstacle(self, architecture: Architecture) -> str | None:
+        if obstacle := super().model_obstacle(architecture):
+            return obstacle
         if architecture.model_type == "gemma2":
-            raise RblnQuantError(f"{self.name} has no gemma2 class: use --sdk 0.12.")
+            return f"{self.name} has no gemma2 class: use --sdk 0.12."
+        if architecture.model_type in NEW_ROUTES:
+            return f"{self.name} is not known to run a quantized {architecture.class_name}: use --sdk 0.12."
+        return None
 
     def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
         if scheme.weights not in self.weights:
@@ -143,9 +168,6 @@ class OldOptimum(Optimum):
 
     def limits(self, npu: Npu) -> AttentionLimits:
         return replace(ATOM.limits, partitions=(4096, 32768))
-
-    def family_options(self, model_type: object, chunk: int | None) -> dict[str, object]:
-        return {}
 
 
 OPTIMUM_0_12 = Optimum(sdk="0.12", newest_tried="0.12.0")

@@ -7,10 +7,13 @@ import mmap
 import sys
 import types
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -32,8 +35,22 @@ class CompileContext:
         self.resident.setdefault(id(tensor), (tensor, lazy_zeros(tensor.shape, tensor.dtype)))
 
 
+class _Reads(TorchDispatchMode):
+    """Notes every tensor that an operator is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return func(*args, **(kwargs or {}))
+
+
 class CompiledModel:
     def __init__(self, model: Any, input_info: Any, example_inputs: Any = None, compile_context: Any = None, **_: Any):
+        if not isinstance(input_info[0][0], str):  # a tower lists the inputs of each size that it is compiled for
+            (input_info,) = input_info
         self.model, self.phase, self.names = model, getattr(model, "phase", None), [info[0] for info in input_info]
         resident = compile_context.resident if compile_context else {}
         examples = example_inputs or [torch.zeros(shape, dtype=getattr(torch, dtype)) for _, shape, dtype in input_info]
@@ -48,10 +65,21 @@ class CompiledModel:
             if x.shape != arguments[i].shape:
                 raise ValueError(f"{self.names[i]} is {list(x.shape)}, not the compiled {list(arguments[i].shape)}")
             arguments[i] = x
+        outputs = [x for x in tree_leaves(self._call(arguments)) if isinstance(x, Tensor)]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _call(self, arguments: list[Tensor]) -> Any:
         if self.phase is not None:
             self.model.phase = self.phase
         with torch.inference_mode():
             return self.model(*arguments)
+
+    def prune(self) -> None:
+        """Drop the inputs that the graph never reads, as the compiler does. The trial run has caches of its own."""
+        arguments = [x if i in self.fed else lazy_zeros(x.shape, x.dtype) for i, x in enumerate(self.examples)]
+        with _Reads() as reads:
+            self._call(arguments)
+        self.fed = [i for i in self.fed if id(arguments[i]) in reads.ids]
 
     def save(self, path: Any) -> None:
         """There is nothing to save."""
@@ -64,9 +92,16 @@ class Runtime:
     def __init__(self, compiled: CompiledModel, **_: Any) -> None:
         self.compiled = compiled
 
+    @cached_property
+    def _index_to_input_name(self) -> dict[int, str]:
+        """Some of the vendor's classes order their inputs by this."""
+        self.compiled.prune()
+        return dict(enumerate(self.compiled.names[i] for i in self.compiled.fed))
+
     def __call__(self, *inputs: Tensor, out: Any = None, **named: Tensor) -> Any:
         result = self.compiled.run(*inputs, **named)
-        for buffer, value in zip(out or (), result if isinstance(result, tuple) else (result,), strict=False):
+        buffers = [out] if isinstance(out, Tensor) else out or ()
+        for buffer, value in zip(buffers, result if isinstance(result, tuple) else (result,), strict=False):
             buffer.copy_(value)
         return result
 

@@ -18,12 +18,31 @@ def probe() -> dict[str, Any]:
     return {"version": version, "compiler": importlib.util.find_spec("rebel") is not None}
 
 
-def _export(checkpoint: str, architecture: str, options: dict[str, Any]) -> Any:
+def _export(checkpoint: str, architecture: str, options: dict[str, Any], build: dict[str, Any] | None) -> Any:
     """Through the model's own class: the vendor's Auto classes would run a checkpoint's code."""
     vendor = importlib.import_module("optimum.rbln")
     model_class = getattr(vendor, f"RBLN{architecture}", None)
     if model_class is None:
         raise LookupError(f"this release has no class RBLN{architecture}")
+    if build is None:
+        return _from_pretrained(model_class, checkpoint, options)
+
+    from .from_model import load
+
+    model, mend = load(checkpoint, architecture, **build)
+    wrap = model_class._wrap_model_if_needed
+
+    def wrap_and_mend(*args: Any, **kwargs: Any) -> Any:
+        wrapped = wrap(*args, **kwargs)
+        mend(wrapped)
+        return wrapped
+
+    if build["split"]:
+        model_class._wrap_model_if_needed = wrap_and_mend
+    return model_class.from_model(model, rbln_config=options)
+
+
+def _from_pretrained(model_class: Any, checkpoint: str, options: dict[str, Any]) -> Any:
     warnings = BufferingHandler(1 << 20)
     logging.getLogger("optimum.rbln").addHandler(warnings)
     load = model_class.get_pytorch_model
@@ -41,17 +60,17 @@ def _export(checkpoint: str, architecture: str, options: dict[str, Any]) -> Any:
     return model_class.from_pretrained(checkpoint, export=True, rbln_config=options)
 
 
-def export(checkpoint: str, architecture: str, options: dict[str, Any], output: str) -> dict[str, Any]:
-    _export(checkpoint, architecture, options).save_pretrained(output)
+def export(output: str, **call: Any) -> dict[str, Any]:
+    _export(**call).save_pretrained(output)
     return {}
 
 
 def dry_run(
-    checkpoint: str, architecture: str, options: dict[str, Any], devices: int, prompts: list, steps: int, outputs: str
+    options: dict[str, Any], devices: int, inputs: str | None, steps: int, outputs: str, **call: Any
 ) -> dict[str, Any]:
-    """Export through the stand-in. With prompts, run them and save the outputs; without, run each graph once."""
+    """Export through the stand-in. With a file of inputs, run them and save the outputs; else run each graph once."""
     import torch
-    from safetensors.torch import save_file
+    from safetensors.torch import load_file, save_file
 
     from . import float_operators, operators, stand_in
 
@@ -60,22 +79,21 @@ def dry_run(
         importlib.import_module("optimum.rbln.ops")
     operators.register(operators.VENDOR_NAMESPACE)
     float_operators.register()
-    model = _export(checkpoint, architecture, options | {"create_runtimes": True})
-    if not prompts:
+    model = _export(**call, options=options | {"create_runtimes": True})
+    if not inputs:
         for graph in model.compiled_models:
             graph.run()
         return {"tokens": []}
 
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    if architecture.endswith("Model"):  # the base class, which has no head
-        hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state
+    batch = load_file(inputs)
+    width = batch["input_ids"].shape[1]
+    if call["architecture"].endswith("Model"):  # the base class, which has no head
+        hidden = model(**batch).last_hidden_state
         save_file({"outputs": hidden.float().contiguous()}, outputs)
         return {"tokens": []}
 
     model.generation_config.eos_token_id = None
     settings = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    result = model.generate(ids, attention_mask=mask, pad_token_id=0, **settings)
+    result = model.generate(**batch, pad_token_id=0, **settings)
     save_file({"outputs": torch.stack(result.logits, 1).float().contiguous()}, outputs)
     return {"tokens": result.sequences[:, width:].tolist()}
