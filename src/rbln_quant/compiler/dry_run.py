@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -55,10 +56,9 @@ def _prompts(graph: GraphOptions, architecture: Architecture, sdk: Optimum) -> t
     if not architecture.sees_images:
         return _text_prompts(graph, architecture, room), None
     image = sample_image(architecture, graph.max_image_tokens)
-    if sdk.route(architecture).prefills_at_once:
-        room = min(room, chunk)
-    else:  # the text after an image may start a chunk of its own, all of which is written to the cache
-        room = max(room - chunk, min(room, chunk))
+    in_one_chunk = min(room, chunk)
+    # The text after an image may start a chunk of its own, all of which is written to the cache.
+    room = in_one_chunk if sdk.route(architecture).prefills_at_once else max(room - chunk, in_one_chunk)
     fits = room > len(image.tokens) + _TEXT_BEFORE_IMAGE
     middle = image.tokens if fits else []
     longest = min(chunk + 9, _MOST_TEXT_AROUND_IMAGE, room - len(middle))
@@ -82,7 +82,10 @@ def _simulate(simulator: Simulator, prompts: Rows, image: SampleImage | None, to
     """Logits [batch, steps, vocabulary], along `tokens` or else greedily. Without a head, the last hidden states."""
     if simulator.headless:
         return torch.stack([simulator.prefill(ids, slot, every_position=True) for slot, ids in enumerate(prompts)])
-    first = [simulator.prefill(ids, slot, image=image.inputs(ids) if image else None) for slot, ids in enumerate(prompts)]
+    first = []
+    for slot, ids in enumerate(prompts):
+        more: dict[str, Any] = {"image": image.inputs(ids)} if image else {}
+        first.append(simulator.prefill(ids, slot, **more))
     logits = [torch.cat(first)]
     for step in range(_STEPS - 1):
         chosen = [row[step] for row in tokens] if tokens else logits[-1].argmax(-1).tolist()

@@ -22,7 +22,17 @@ from ..progress import log
 from ..results import Compilation, Manifest, Settings
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
-from ..targets import COMPILED_MARKER, DEFAULT_SDK, FROM_MODEL, FROM_PRETRAINED, GUARD_KEY, SDKS, Optimum, release_of, sdk_for_version
+from ..targets import (
+    COMPILED_MARKER,
+    DEFAULT_SDK,
+    FROM_MODEL,
+    FROM_PRETRAINED,
+    GUARD_KEY,
+    SDKS,
+    Optimum,
+    release_of,
+    sdk_for_version,
+)
 from .interpreter import HOW_TO_GET, Export, Interpreter
 from .rules import check_fits, check_passed_on, memory, rbln_config, resolve
 

@@ -84,7 +84,9 @@ def resolve(
     if sdk.route(architecture).prefills_at_once and (options.prefill_chunk_size or 0) < length:
         notes.append(f"This model takes a prompt in one chunk, so of at most {options.prefill_chunk_size} tokens.")
     if options.max_image_tokens and not asked.max_image_tokens:
-        notes.append(f"The tower is compiled for images of {options.max_image_tokens} tokens; --max-image-tokens sets it.")
+        notes.append(
+            f"The tower is compiled for images of {options.max_image_tokens} tokens; --max-image-tokens sets it."
+        )
     if not _fits(use):
         notes.append(_too_large(use))
     return options, notes

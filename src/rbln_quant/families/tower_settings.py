@@ -43,7 +43,7 @@ class TowerConfig:
             given = _ABSENT[architecture.model_type]
         is_pixtral = given.get("model_type") == "pixtral"
         self._defaults = _PIXTRAL if is_pixtral else _DEFAULTS.get(architecture.model_type, _SIGLIP)
-        self._given = given | {key: outer[key] for key in _OUTER_KEYS if key in outer}
+        self._given: dict[str, Any] = given | {key: outer[key] for key in _OUTER_KEYS if key in outer}
         self._gated = is_pixtral or architecture.model_type in _GATED
         self._decoder_width = architecture.hidden
 

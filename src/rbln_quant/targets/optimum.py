@@ -48,7 +48,7 @@ class Optimum(Target):
                 "Use --layout vllm, which quantizes the experts too."
             )
         if obstacle := self.route(architecture).obstacle(architecture):
-            return f"{self.name} would run this {architecture.class_name} wrongly: {obstacle}. Use --layout vllm, for a GPU."
+            return f"{self.name} would run this model wrongly: {obstacle}. Use --layout vllm, for a GPU."
         return None
 
     def check_model(self, architecture: Architecture, npu: str | None) -> None:

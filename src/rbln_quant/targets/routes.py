@@ -13,7 +13,9 @@ FROM_PRETRAINED, FROM_MODEL = "from_pretrained", "from_model"
 # The SDK sizes every decoder's graph by this key, GPT-2's layer count, if a config has it. transformers never reads
 # it for these families. So text here stops the SDK with a TypeError, whichever of its loaders read the folder.
 GUARD_KEY = "n_layer"
-GUARD = "Compile with `rbln-quant compile`. This entry stops optimum-rbln's from_pretrained, which would load it wrongly."
+GUARD = (
+    "Compile with `rbln-quant compile`. This entry stops optimum-rbln's from_pretrained, which would load it wrongly."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
