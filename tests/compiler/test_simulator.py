@@ -7,14 +7,21 @@ import pytest
 import score
 import torch
 import transformers
+from PIL import Image
 from support import FAMILIES, SMALL, TEXT, edited, family_model, float_logits, relative, token_ids
 from tiny_models import outputs, tiny
+from tiny_processors import with_processor
 from tiny_vision import VISION_MODELS, image_inputs, random_vision_model, tiny_vision
 
 import rbln_quant
 from rbln_quant.compiler.simulator import Simulator
+from rbln_quant.data.processor import load_processor
 from rbln_quant.formats.checkpoint import open_checkpoint
+from rbln_quant.formats.describe import describe
+from rbln_quant.options.commands import GenerateOptions
+from rbln_quant.options.declaration import as_flags, declared
 from rbln_quant.runtime.loading import Runnable
+from rbln_quant.workflow.recipe_file import _checked
 
 SCHEMES = {
     "int4": {"weights": "int4"},
@@ -149,6 +156,60 @@ def test_generate_is_transformers_greedy_search(chat, source):
     assert result["text"] == tokenizer.decode(
         result["tokens"], skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    files = [tmp_path / "across.png", tmp_path / "round.png"]
+    for file, picture in zip(files, (Image.linear_gradient("L"), Image.radial_gradient("L")), strict=True):
+        picture.convert("RGB").save(file)
+    return files
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "chat", "text"),
+    [
+        ("qwen3_vl", 2, True, "user: " + "<|vision_start|><|image_pad|><|vision_end|>" * 2 + "Why?{eos}\nassistant: "),
+        ("idefics3", 0, True, "user: Why?{eos}\nassistant: "),
+        ("llava", 1, False, "<image>Why?"),
+        ("paligemma", 1, False, "<image>Why?"),
+    ],
+)
+def test_generate_with_images_is_transformers_greedy_search(name, count, chat, text, pictures, cli):
+    folder, files = with_processor(name), pictures[:count]
+    processor = load_processor(describe(open_checkpoint(folder)))
+    images = [[Image.open(file) for file in files]] if files else None
+    text = text.format(eos=processor.tokenizer.eos_token)
+    inputs = processor(text=text, images=images, add_special_tokens=bool(files), return_tensors="pt")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    expected = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0].tolist()
+    flags = as_flags({"image": files, "max_new_tokens": 8} | ({"chat": True} if chat else {}))
+    result = json.loads(cli("generate", folder, "Why?", *flags, "--json").stdout)
+    assert result["prompt_tokens"] == inputs["input_ids"].shape[1]
+    assert result["tokens"] == expected[result["prompt_tokens"] :]
+
+
+def test_unusable_images_are_refused_before_the_model_is_loaded(pictures, monkeypatch):
+    monkeypatch.delattr(Runnable, "load")
+    for folder, image, message in [
+        (family_model("llama"), pictures[0], "cannot see images"),
+        (tiny_vision("llava"), str(pictures[0]), "no preprocessor_config.json"),
+        (with_processor("llava"), [pictures[0], "absent.png"], "--image absent.png is not a file"),
+        (with_processor("llava"), TEXT, "no known format"),
+        (with_processor("llava"), Image.new("RGB", (8, 8)), "must be the path of a file"),
+    ]:
+        with pytest.raises(rbln_quant.RblnQuantError, match=message):
+            rbln_quant.generate(folder, "Why?", image=image)
+
+
+def test_a_repeatable_option_takes_a_list_in_recipes(tmp_path):
+    def read(value):
+        return _checked({"image": value}, declared(GenerateOptions), where="recipe", base=tmp_path)["image"]
+
+    assert read(["a", "b"]) == [str(tmp_path / "a"), str(tmp_path / "b")]
+    assert read("a") == str(tmp_path / "a")
+    with pytest.raises(rbln_quant.RblnQuantError, match="image must be a string, not 1"):
+        read(["a", 1])
 
 
 def test_generate_stops_at_the_generation_configs_eos(source):

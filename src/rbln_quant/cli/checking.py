@@ -41,6 +41,7 @@ def generate(as_json: bool, **arguments: Any) -> None:
     Examples:
       rbln-quant generate ready "The capital of France is"
       rbln-quant generate ready "What is an NPU?" --chat --max-new-tokens 100
+      rbln-quant generate ready "What does this chart show?" --chat --image chart.png
     """
     stream = None if as_json else write
     result = api.generate(**arguments, stream=stream)

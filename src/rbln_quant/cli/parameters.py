@@ -33,7 +33,8 @@ def _parameter(field: Declared) -> click.Parameter:
         return click.Option(names, is_flag=True, help=option.help)
     settings: dict[str, Any] = {"required": True}
     if not field.required:
-        settings = {"default": field.default, "show_default": field.default is not None}
+        settings = {"default": field.default, "show_default": field.default not in (None, ())}
+    settings["multiple"] = option.repeatable
     return click.Option(names, type=_type_of(field), metavar=option.metavar, help=option.help, **settings)
 
 

@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
+from ..data.chats import Chat, UnusableChat, rendered
+from ..data.processor import pictured_prompt
 from ..data.tokenizer import load_tokenizer
 from ..errors import RblnQuantError
+from ..formats.describe import Source
+from ..formats.files import local_path
 from ..options.commands import GenerateOptions
+from ..options.declaration import as_tuple
 from ..results import Generation
 from ..runtime.device import resolve_device
 from ..runtime.loading import Runnable
@@ -18,22 +23,28 @@ from .simulator import Simulator
 
 def _prompt_ids(tokenizer: Any, options: GenerateOptions) -> list[int]:
     prompt = options.prompt
-    if re.search(r"[\ud800-\udfff]", prompt):
-        raise RblnQuantError("The prompt has bytes that are not UTF-8. Type it again, in a UTF-8 terminal.")
     if options.chat:
         if not tokenizer.chat_template:
             raise RblnQuantError(f"{options.checkpoint} has no chat template: drop --chat.")
-        messages = [{"role": "user", "content": prompt}]
         try:
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template may raise anything
-            raise RblnQuantError(
-                f"The chat template of {options.checkpoint} rejects a single user message ({error}). Drop --chat."
-            ) from None
+            prompt = rendered(Chat([{"role": "user", "content": prompt}]), tokenizer, prompting=True)
+        except UnusableChat as error:
+            raise RblnQuantError(f"The prompt cannot be sent to {options.checkpoint}: {error}. Drop --chat.") from None
     ids = tokenizer(prompt, add_special_tokens=not options.chat, verbose=False).input_ids
     if not ids:
         raise RblnQuantError("The prompt is empty: give some text to continue.")
     return ids
+
+
+def _prompt(source: Source, tokenizer: Any, options: GenerateOptions) -> tuple[list[int], dict[str, torch.Tensor]]:
+    """Its tokens, and what the processor makes of its images."""
+    if re.search(r"[\ud800-\udfff]", options.prompt):
+        raise RblnQuantError("The prompt has bytes that are not UTF-8. Type it again, in a UTF-8 terminal.")
+    if not options.image:
+        return _prompt_ids(tokenizer, options), {}
+    files = [local_path(file) for file in as_tuple(options.image)]
+    pictured = pictured_prompt(source, options.prompt, files, chat=options.chat)
+    return pictured.ids[0].tolist(), pictured.image
 
 
 def generate_text(runnable: Runnable, options: GenerateOptions) -> Generation:
@@ -44,9 +55,11 @@ def generate_text(runnable: Runnable, options: GenerateOptions) -> Generation:
             "`rbln-quant evaluate` with --reference compares its embeddings with its source's."
         )
     tokenizer = load_tokenizer(runnable.source)
-    ids, context = _prompt_ids(tokenizer, options), architecture.context
+    ids, image = _prompt(runnable.source, tokenizer, options)
+    context = architecture.context
     if len(ids) >= context:
-        raise RblnQuantError(f"The prompt has {len(ids)} tokens, and the model only {context} positions. Shorten it.")
+        way_out = "Shorten it, or give fewer or smaller images." if image else "Shorten it."
+        raise RblnQuantError(f"The prompt has {len(ids)} tokens, and the model only {context} positions. {way_out}")
     steps = min(options.max_new_tokens, context - len(ids))
     length = math.ceil((len(ids) + steps) / CHUNK_MULTIPLE) * CHUNK_MULTIPLE
     simulator = Simulator(runnable, length=length, chunk=CHUNK_MULTIPLE, device=resolve_device(options.device))
@@ -60,7 +73,7 @@ def generate_text(runnable: Runnable, options: GenerateOptions) -> Generation:
     # The last prompt token is decoded too, since some tokenizers drop the space that opens a text.
     lead = len(tokenizer.decode(ids[-1:], skip_special_tokens=True))
     while len(tokens) < steps and not stopped:
-        logits = (simulator.decode(tokens[-1:]) if tokens else simulator.prefill(ids))[0]
+        logits = (simulator.decode(tokens[-1:]) if tokens else simulator.prefill(ids, image=image))[0]
         if options.temperature:
             tokens.append(int(torch.multinomial((logits / options.temperature).softmax(0), 1, generator=random)))
         else:

@@ -1,7 +1,9 @@
 """Each command's options. Those of the last base class are listed first."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from ..errors import UsageError
@@ -100,10 +102,27 @@ class EvaluateOptions(HubOptions, AdapterOptions, MachineOptions, ScoringOptions
             raise UsageError("--adapter needs --reference, the base model to merge it into.")
 
 
+def _check_image(file: object) -> None:
+    if not isinstance(file, str | os.PathLike):
+        raise UsageError(f"--image must be the path of a file, not a {type(file).__name__}.")
+    if not Path(os.path.expanduser(file)).is_file():  # noqa: PTH111
+        raise UsageError(f"--image {file} is not a file. Give the path of an image on this machine.")
+
+
+_IMAGE = Option(
+    "An image to put before the prompt. Repeat it for more.",
+    check=_check_image,
+    path="path",
+    metavar="FILE",
+    repeatable=True,
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(SeedOption):
     max_new_tokens: Annotated[int, Option("Stop after this many.", least=1)] = 64
     chat: Annotated[bool, Option("Send the prompt as a user's message, through the chat template.")] = False
+    image: Annotated[PathLike | Sequence[PathLike], _IMAGE] = ()
     temperature: Annotated[float, Option("Sample at this temperature; 0 is greedy.", least=0)] = 0.0
     stream: Annotated[
         Callable[[str], object] | None, Option("Called with each new piece of text.", on_command_line=False)

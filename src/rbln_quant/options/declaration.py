@@ -23,6 +23,7 @@ class Option:
     metavar: str | None = None
     aliases: tuple[str, ...] = ()
     argument: bool = False  # positional on the command line
+    repeatable: bool = False  # it takes one value or a list of them, and holds a tuple
     on_command_line: bool = True
     in_recipes: bool = True
 
@@ -61,6 +62,12 @@ class Declared:
             self.option.check(value)
 
 
+def as_tuple(value: object) -> tuple[Any, ...]:
+    if isinstance(value, list | tuple):
+        return tuple(value)
+    return () if value is None else (value,)
+
+
 def declared(kind: type) -> dict[str, Declared]:
     found = {}
     for field in fields(kind):
@@ -75,7 +82,12 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, option in declared(type(self)).items():
-            option.validate(getattr(self, name))
+            if option.option.repeatable:
+                object.__setattr__(self, name, as_tuple(getattr(self, name)))
+                for value in getattr(self, name):
+                    option.validate(value)
+            else:
+                option.validate(getattr(self, name))
 
     def part(self, kind: type[T]) -> T:
         """Another group, with the values that this one has for it."""
@@ -95,7 +107,8 @@ def as_flags(values: Mapping[str, object]) -> list[str]:
     """Options as they are typed."""
     words = []
     for name, value in values.items():
-        words.append(flag(name))
-        if value is not True:
-            words.append(str(value))
+        for each in value if isinstance(value, list | tuple) else [value]:
+            words.append(flag(name))
+            if each is not True:
+                words.append(str(each))
     return words

@@ -63,18 +63,26 @@ def _from_recipes_folder(value: str, option: Option, base: Path) -> str:
     return value if is_name else str(path)
 
 
+def _checked_value(value: Any, field: Declared, *, subject: str, base: Path) -> Any:
+    types, option = field.types, field.option
+    if option.choices and isinstance(value, float):  # as in sdk = 0.12
+        value = str(value)
+    if type(value) not in types and not (type(value) is int and float in types):
+        raise RblnQuantError(f"{subject} must be {_TYPE_NAMES[types[0]]}, not {value!r}.")
+    return _from_recipes_folder(value, option, base) if isinstance(value, str) else value
+
+
 def _checked(table: Settings, keys: Mapping[str, Declared], *, where: str, base: Path) -> Settings:
     values = {}
     for written, value in table.items():
         name = written.replace("-", "_")
         if name not in keys:
             raise _unknown(where, written, keys)
-        types, option = keys[name].types, keys[name].option
-        if option.choices and isinstance(value, float):  # as in sdk = 0.12
-            value = str(value)
-        if type(value) not in types and not (type(value) is int and float in types):
-            raise RblnQuantError(f"{where}: {written} must be {_TYPE_NAMES[types[0]]}, not {value!r}.")
-        values[name] = _from_recipes_folder(value, option, base) if isinstance(value, str) else value
+        field, subject = keys[name], f"{where}: {written}"
+        if field.option.repeatable and isinstance(value, list):
+            values[name] = [_checked_value(each, field, subject=subject, base=base) for each in value]
+        else:
+            values[name] = _checked_value(value, field, subject=subject, base=base)
     return values
 
 
