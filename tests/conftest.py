@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -7,6 +8,10 @@ from sdks import WarmSubprocess
 
 from rbln_quant.cli import main
 from rbln_quant.compiler import interpreter
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers have defined
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,6 @@ import sys
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from rbln_quant.cli import main
@@ -36,10 +35,29 @@ class Remote(torch.Tensor):
         return self.held.tolist()
 
 
+def each_tensor(function, value):
+    """What torch's pytrees do, at a fraction of their cost for each operator."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)([each_tensor(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: each_tensor(function, item) for key, item in value.items()}
+    return value
+
+
 def dispatch(operator, args, kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    remote = {id(x.held): x for x in tensors if isinstance(x, Remote)}
-    local = [x for x in tensors if not isinstance(x, Remote) and x.ndim]
+    remote, local = {}, []
+
+    def unwrap(tensor):
+        if isinstance(tensor, Remote):
+            remote[id(tensor.held)] = tensor
+            return tensor.held
+        if tensor.ndim:
+            local.append(tensor)
+        return tensor
+
+    held_args, held_kwargs = each_tensor(unwrap, args), each_tensor(unwrap, kwargs)
     if operator.overloadpacket in (aten.index, aten.index_put_) and isinstance(args[0], Remote):
         local = [x for x in local if x.is_floating_point()]  # indices may come from the CPU
     written = operator._schema.is_mutable and not isinstance(kwargs.get("out", args[0]), Remote)
@@ -47,12 +65,12 @@ def dispatch(operator, args, kwargs):
         raise RuntimeError(f"{operator} got tensors on two devices")
     device = kwargs.get("device")
     wraps = device.type == NAME if device else bool(remote) and not written
-    kwargs = kwargs | {"device": torch.device("cpu")} if device and wraps else kwargs
-    args, kwargs = tree_map_only(Remote, lambda x: x.held, (args, kwargs))
-    result = operator(*args, **kwargs)
+    if device and wraps:
+        held_kwargs["device"] = torch.device("cpu")
+    result = operator(*held_args, **held_kwargs)
     if not wraps:
         return result
-    return tree_map_only(torch.Tensor, lambda x: remote[id(x)] if id(x) in remote else Remote(x), result)
+    return each_tensor(lambda x: remote[id(x)] if id(x) in remote else Remote(x), result)
 
 
 class Factories(TorchDispatchMode):

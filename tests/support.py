@@ -1,6 +1,7 @@
 """What the tests share. Nothing here uses the package's own readers."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -128,5 +129,7 @@ def command(*words):
     return [sys.executable, "-m", "rbln_quant", *map(str, words)]
 
 
-def process(*words, **options):
-    return subprocess.run(command(*words), capture_output=True, text=True, timeout=600, **options)
+def process(*words, env=None, **options):
+    # Under a limit on the size of files, Python would leave truncated bytecode for the other tests to import.
+    env = {**(env or os.environ), "PYTHONDONTWRITEBYTECODE": "1"}
+    return subprocess.run(command(*words), env=env, capture_output=True, text=True, timeout=600, **options)

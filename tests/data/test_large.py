@@ -3,12 +3,12 @@
 import csv
 import json
 import re
-import subprocess
 import sys
 
 import datasets
 import pyarrow.parquet
 import pytest
+import warm
 from support import CORPUS, TEXT
 
 from rbln_quant.data.locating import locate
@@ -121,8 +121,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         for path, (head, megabyte, tail) in zip(files, forms.values(), strict=True):
             with path.open("wb") as file:
                 file.writelines([head.encode(), *[megabyte.encode()] * 256, tail.encode()])
-        words = [sys.executable, "-c", MEASURE, CORPUS / "fbgemm-fp8", TEXT, *files]
-        result = subprocess.run(words, capture_output=True, text=True)
+        result = warm.run("-c", MEASURE, CORPUS / "fbgemm-fp8", TEXT, *files)
     finally:
         for path in files:
             path.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+import warm
 from hub_stand_in import COMMIT, Hub
 from safetensors.torch import load_file, save_file
 from support import (
@@ -298,7 +299,9 @@ def test_an_adapter_and_its_base_on_the_hub_and_then_offline(base, adapter, out,
         settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": "hf_stand_in"}
         env = os.environ | settings | {"HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        result = process("quantize", "them/adapter", *INT8, "-o", out, env=env)
+        result = warm.run(
+            "-m", "rbln_quant", "quantize", "them/adapter", *INT8, "-o", out, env=env, libraries=warm.TORCH
+        )
         hub.shutdown()
     assert result.returncode == 0, result.stderr
     assert shards(out) == shards(tmp_path / "local")

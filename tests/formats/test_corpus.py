@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import sys
 from functools import cache
 
 import pytest
 import torch
+import warm
 from fixtures.build import sketch
 from safetensors.torch import load_file
 from sdks import sdk_python
@@ -45,8 +47,12 @@ def loaded_by_vendor(sdk):
     for name in DENSE:
         if sdk_has(name, sdk):
             rbln_quant.convert(CORPUS / name, folder / name, sdk=sdk)
-    script = [python, ROOT / "tests" / "vendor_batch.py", folder, CORPUS / "oracles"]
-    subprocess.run(script, check=True, env=os.environ | {"PYTHONPATH": str(ROOT / "tools")})
+    script = [ROOT / "tests" / "vendor_batch.py", folder, CORPUS / "oracles"]
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
+    if python == sys.executable:
+        warm.output(*script, env=env)
+    else:
+        subprocess.run([python, *script], check=True, env=env)
     return folder
 
 

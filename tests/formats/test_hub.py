@@ -9,9 +9,10 @@ import threading
 from pathlib import Path
 
 import pytest
+import warm
 import yaml
 from hub_stand_in import COMMIT, Hub
-from support import CORPUS, TEXT, contents, process, read_json, shards
+from support import CORPUS, TEXT, contents, read_json, shards
 
 import rbln_quant
 
@@ -27,8 +28,10 @@ def hub(tmp_path):
         settings |= {"HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
         settings |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         server.environment = os.environ | settings
-        server.run = lambda *words: process(*words, env=server.environment, cwd=tmp_path)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.run = lambda *words: warm.run(
+            "-m", "rbln_quant", *words, env=server.environment, cwd=tmp_path, libraries=warm.TORCH
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 

@@ -6,11 +6,11 @@ import resource
 import shutil
 import signal
 import stat
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import warm
 from support import CORPUS, SMALL, TEXT, contents, edited, family_model, process, random_model, read_json
 
 import rbln_quant
@@ -143,7 +143,7 @@ rbln_quant.quantize(sys.argv[1], sys.argv[2], weights="int4", samples=4, seq_len
 
 
 def test_resuming_after_a_kill_in_mid_write(deep, out, layers_read):
-    assert subprocess.run([sys.executable, "-c", KILLED, deep, out]).returncode == -signal.SIGKILL
+    assert warm.run("-c", KILLED, deep, out).returncode == -signal.SIGKILL
     assert not out.exists()
     rbln_quant.quantize(deep, out, **JOBS["fitting"])
     assert layers_read == [3, 4]
@@ -189,7 +189,7 @@ def test_memory_does_not_follow_depth(tmp_path):
         folder = random_model(
             tmp_path / str(layers), "llama", num_hidden_layers=layers, hidden_size=512, intermediate_size=2048
         )
-        return 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, folder, f"{folder}-out"]))
+        return 1024 * int(warm.output("-c", PEAK, folder, f"{folder}-out"))
 
     extra_output = 28 * 3 * 512 * 2048
     rbln_quant.quantize(family_model("llama"), tmp_path / "warm", weights="fp8")  # compiling would add to a peak

@@ -1,10 +1,10 @@
 """Attention without a mask of length x length, against transformers' eager attention."""
 
-import subprocess
 import sys
 
 import pytest
 import torch
+import warm
 from support import TEXT, random_model, relative, token_ids
 from tiny_models import outputs
 
@@ -42,5 +42,5 @@ for length in (256, 32768):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_under_a_window_is_linear_in_the_length(source):
     random_model(source, "mistral", max_position_embeddings=32768)
-    short, long = map(int, subprocess.check_output([sys.executable, "-c", PEAKS, source, TEXT]).split())
+    short, long = map(int, warm.output("-c", PEAKS, source, TEXT).split())
     assert 1024 * (long - short) < 32768 * 8000  # a mask alone would take 32768 bytes for each token

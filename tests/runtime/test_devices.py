@@ -1,11 +1,10 @@
 """Calibration, evaluation and generation away from the CPU."""
 
 import shlex
-import subprocess
-import sys
 
 import pytest
 import torch
+import warm
 from support import CORPUS, ROOT, TEXT, family_model, read_json
 
 import rbln_quant
@@ -33,7 +32,7 @@ def commands(folder):
 
 def test_a_pretend_gpu_agrees_with_the_cpu(tmp_path, cli):
     lines = [shlex.join(map(str, words)) for words in commands(tmp_path / "pretend")]
-    subprocess.run([sys.executable, ROOT / "tests" / "pretend_gpu.py", *lines], check=True)
+    warm.output(ROOT / "tests" / "pretend_gpu.py", *lines)
     assert not any(cli(*words).exit_code for words in commands(tmp_path / "cpu"))
     for index, job in enumerate(JOBS):
         ours, cpu = (read_json(tmp_path / x / str(index) / "rbln_quant_evaluation.json") for x in ("pretend", "cpu"))

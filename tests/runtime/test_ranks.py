@@ -4,13 +4,16 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import warm
 from support import CORPUS, TEXT, command, contents, random_model
 
 import rbln_quant
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+MAIN = ("-m", "rbln_quant")
 DYING = """
 import os, signal
 from rbln_quant.cli import main
@@ -33,6 +36,24 @@ def torchrun(*words):
     return subprocess.run(words, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600, check=True)
 
 
+def ranks(*words, second=MAIN):
+    """The results of two ranks that get torchrun's variables, but start warm. The second may run another program."""
+    job = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+    def run(rank, program):
+        return warm.run(*program, *words, env=job | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, rank=rank)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, (0, 1), (MAIN, second)))
+
+
+def together(*words):
+    leader, other = ranks(*words)
+    assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
+    return leader
+
+
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     return random_model(tmp_path_factory.mktemp("deep"), "qwen2", num_hidden_layers=7)
@@ -48,7 +69,7 @@ def test_conversion_gives_the_same_bytes(out):
 def test_calibration_gives_the_same_quality(options, deep, out, cli):
     words = ["quantize", deep, "--weights", *options, "--samples", 31, "--seq-len", 256, "-o"]
     assert cli(*words, out.with_name("alone")).exit_code == 0
-    torchrun(*words, out)
+    together(*words, out)
     alone, shared = (
         rbln_quant.evaluate(folder, reference=deep, data=TEXT)["kl"] for folder in (out.with_name("alone"), out)
     )
@@ -57,14 +78,10 @@ def test_calibration_gives_the_same_quality(options, deep, out, cli):
 
 @pytest.mark.parametrize("options", [["int8"], ["int4", "--samples", 4, "--seq-len", 64]])
 def test_a_lost_rank_ends_the_job_cleanly_and_resumably(options, deep, out):
-    words = [str(word) for word in ("quantize", deep, "--weights", *options, "-o")]
-    job = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    with subprocess.Popen([sys.executable, "-c", DYING, *words, out], env=job | {"RANK": "1"}):
-        survivor = subprocess.run(
-            command(*words, out), env=job | {"RANK": "0"}, capture_output=True, text=True, timeout=300
-        )
+    words = ["quantize", deep, "--weights", *options, "-o"]
+    survivor, _ = ranks(*words, out, second=("-c", DYING))
     assert survivor.returncode == 1 and "rank was lost" in survivor.stderr and "Traceback" not in survivor.stderr
     assert not out.exists()
-    assert "Resuming" in torchrun(*words, out).stderr
-    torchrun(*words, out.with_name("unbroken"))
+    assert "Resuming" in together(*words, out).stderr
+    together(*words, out.with_name("unbroken"))
     assert contents(out) == contents(out.with_name("unbroken"))
