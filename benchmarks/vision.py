@@ -1,7 +1,7 @@
 """KL on a vision-language model's own answers about pictures, scored by transformers alone.
 
 The float model answers a question about each picture in a folder, and every output is scored on those answers. Outputs
-and answers stay in --work, so a second run does only what is missing.
+and the tower's features stay in --work, so a second run does only what is missing.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import rbln_quant
 from rbln_quant.data import windows
@@ -39,8 +40,8 @@ def load(folder, tower_outputs):
     def remembered(pixel_values, **others):
         file = tower_outputs / hashlib.sha256(pixel_values.numpy().tobytes()).hexdigest()
         if not file.exists():
-            torch.save(forward(pixel_values, **others).last_hidden_state, file)
-        return transformers.modeling_outputs.BaseModelOutputWithPooling(torch.load(file, weights_only=True))
+            save_file({"last_hidden_state": forward(pixel_values, **others).last_hidden_state.contiguous()}, file)
+        return transformers.modeling_outputs.BaseModelOutputWithPooling(**load_file(file))
 
     tower.forward = remembered
     return model
@@ -57,9 +58,8 @@ def answered(args, model):
         output = model.generate(
             **inputs, max_new_tokens=args.tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
         )
-        inputs = {"input_ids": output.sequences[:, :-1], "pixel_values": inputs["pixel_values"]} | {
-            "pixel_attention_mask": inputs["pixel_attention_mask"]
-        }
+        del inputs["attention_mask"]
+        inputs["input_ids"] = output.sequences[:, :-1]
         cases.append((inputs, torch.cat(output.logits).log_softmax(-1)))
     return cases
 
@@ -91,11 +91,9 @@ def main():
     parser.add_argument("--only", default=".*", help="a regular expression for the jobs to run")
     parser.add_argument("--work", type=Path, default=Path("out/vision"))
     args = parser.parse_args()
-    towers, saved = args.work / "towers", args.work / f"{args.pictures.name}-{args.longest_edge}.pt"
+    towers = args.work / "towers"
     towers.mkdir(parents=True, exist_ok=True)
-    if not saved.exists():
-        torch.save(answered(args, load(args.model, towers)), saved)
-    cases = torch.load(saved, weights_only=True)
+    cases = answered(args, load(args.model, towers))
 
     plain = kl(round_plainly(load(args.model, towers)), cases)
     print(f"{len(cases)} pictures, {sum(len(logs) for _, logs in cases)} tokens of answers\n")
