@@ -101,7 +101,9 @@ def main():
     for job in filter(re.compile(args.only).fullmatch, JOBS):
         (options, pictures), folder, start = JOBS[job], args.work / job, time.perf_counter()
         if not folder.exists():
-            with mock.patch.object(windows, "BUILTIN_PICTURES", windows.BUILTIN_PICTURES if pictures is None else pictures):
+            with mock.patch.object(
+                windows, "BUILTIN_PICTURES", windows.BUILTIN_PICTURES if pictures is None else pictures
+            ):
                 rbln_quant.quantize(args.model, folder, weights="int4", **options)
         seconds, found = time.perf_counter() - start, kl(load(folder, towers), cases)
         print(f"| {job} | {found:.3f} | {found / plain:.2f} | {seconds:.0f} |", flush=True)

@@ -5,7 +5,8 @@ import re
 from support import ROOT
 
 NAMES = re.compile(
-    r"llama(?!.?factory|\.cpp)|mistral|mixtral|qwen|gemma|exaone|granite|idefics|smolvlm|llava|pixtral|ernie|phi-?\d", re.I
+    r"llama(?!.?factory|\.cpp)|mistral|mixtral|qwen|gemma|exaone|granite|idefics|smolvlm|llava|pixtral|ernie|phi-?\d",
+    re.I,
 )
 
 
@@ -13,4 +14,6 @@ def test_no_other_module_names_a_family():
     source = ROOT / "src" / "rbln_quant"
     files = [file for file in source.rglob("*.py") if file.relative_to(source).parts[0] not in ("families", "targets")]
     assert len(files) > 100
-    assert [f"{file.name}: {line}" for file in files for line in file.read_text().splitlines() if NAMES.search(line)] == []
+    assert [
+        f"{file.name}: {line}" for file in files for line in file.read_text().splitlines() if NAMES.search(line)
+    ] == []

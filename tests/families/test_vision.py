@@ -76,7 +76,10 @@ def test_answers_about_images_are_scored_apart_from_text(name, chats, out):
     chat[1]["content"] = [{"type": "text", "text": ANSWER}]
     asked, whole = (
         dict(processor(text=text, images=[picture], add_special_tokens=False, return_tensors="pt"))
-        for text in (processor.apply_chat_template(chat[:1], add_generation_prompt=True), processor.apply_chat_template(chat))
+        for text in (
+            processor.apply_chat_template(chat[:1], add_generation_prompt=True),
+            processor.apply_chat_template(chat),
+        )
     )
     alone = rbln_quant.evaluate(out, reference=source, data=chats)
     first = asked["input_ids"].shape[1]
@@ -90,7 +93,9 @@ def test_answers_about_images_are_scored_apart_from_text(name, chats, out):
     chats.write_text(f"{chats.read_text()}\n{text}")
     mixed = rbln_quant.evaluate(out, reference=source, data=chats, seq_len=128)
     assert mixed["images"]["kl"] == pytest.approx(expected, rel=1e-3)
-    assert mixed["kl"] == rbln_quant.evaluate(out, reference=source, data=chats.parent / "text.jsonl", seq_len=128)["kl"]
+    assert (
+        mixed["kl"] == rbln_quant.evaluate(out, reference=source, data=chats.parent / "text.jsonl", seq_len=128)["kl"]
+    )
     between = (mixed["kl"] + mixed["images"]["kl"]) / 2
     assert not rbln_quant.evaluate(out, reference=source, data=chats, seq_len=128, max_kl=between)["passed"]
 

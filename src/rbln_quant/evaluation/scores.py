@@ -58,13 +58,24 @@ def _samples(models: list[Source], options: EvaluateOptions, *, with_special_tok
     length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
     length = max(1, length - len(opening) - len(closing))
     located = locate(data, options.data_column, options.part(HubOptions), scoring=True)
-    samples = scoring_windows(located, tokenizer, length=length, count=options.samples)
+    samples = scoring_windows(located, tokenizer, length=length, count=options.samples, source=models[0])
     windows = samples.sequences
     if not all(0 <= token < architecture.vocabulary for window in windows for token in window):
         raise RblnQuantError(
             f"{data} has token ids outside the model's {architecture.vocabulary}. Tokenize it for this model."
         )
-    return replace(samples, sequences=[opening + window + closing for window in windows])
+    return _answered(replace(samples, sequences=[opening + window + closing for window in windows]))
+
+
+def _answered(samples: Samples) -> Samples:
+    """Of a chat with images only the answers are scored."""
+    answered = tuple(each for each in samples.pictured if each.answers[1:].any())
+    if len(answered) == len(samples.pictured):
+        return samples
+    if not answered and not samples.sequences:
+        raise RblnQuantError(f"No chat in {samples.origin} has an answer to score. Add the assistant's messages.")
+    note = f"{len(samples.pictured) - len(answered)} chats with images were not scored, as they have no answer."
+    return replace(samples, pictured=answered, notes=(*samples.notes, note))
 
 
 def _not_finite(what: str) -> RblnQuantError:

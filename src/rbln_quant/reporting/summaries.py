@@ -93,6 +93,8 @@ def error_references(manifest: Manifest) -> list[str]:
 def gate_failure(result: Evaluation) -> str:
     if result["kl"] is not None and result["max_kl"] is not None and result["kl"] > result["max_kl"]:
         return f"KL {result['kl']:.5f} is above --max-kl {result['max_kl']}"
+    if (images := result.get("images")) and result["max_kl"] is not None:
+        return f"KL {images['kl']:.5f} on answers about images is above --max-kl {result['max_kl']}"
     return f"the cosine, {result['cosine']:.5f}, is below --min-cosine {result['min_cosine']}"
 
 
@@ -109,6 +111,9 @@ def evaluated(result: Evaluation) -> Iterator[str]:
         yield _row("KL", f"{result['kl']:.5f} nats per token")
         yield _row("top-1", f"{result['top1']:.1%} agreement")
         yield _row("KL added by", ", ".join(f"{part} {kl:.5f}" for part, kl in result["kl_by_source"].items()))
+    if images := result.get("images"):
+        figures = f"KL {images['kl']:.5f}, " if images["kl"] is not None else ""
+        yield _row("images", f"{figures}perplexity {images['perplexity']:.3f}, on {images['tokens']} tokens of answers")
     if layers := result["layers"]:
         errors = [0.0] + [layer["error"] for layer in layers]
         growth = sorted(range(len(layers)), key=lambda i: errors[i] - errors[i + 1])[:3]
