@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ..errors import RblnQuantError
+from ..formats.files import local_path
 from .chats import UnusableChat
 
 INSTALL_PILLOW = "pip install 'rbln-quant[images]'"
@@ -56,7 +57,7 @@ def image_source(name: Any, folder: Path | None) -> ImageSource:
         raise UnusableChat(f"its image is a remote {scheme} URL, which is never fetched (save it, and name the file)")
     if folder is None:
         raise UnusableChat(f"its image {name[:200]} is not stored in the data set (download both, and give the file)")
-    return folder / name
+    return local_path(name) if name.startswith("~/") else folder / name
 
 
 def _as_rgb(image: Any) -> Any:
