@@ -226,7 +226,7 @@ def test_a_few_unusable_chats_are_skipped_and_many_are_refused(row, cause, folde
 
 def test_an_image_column_is_never_left_out_in_silence(folder):
     (note,) = loaded("llava", written(folder, {"text": PROSE, "file_name": "c.png"})).notes
-    assert "line 1" in note and "only a chat" in note
+    assert "record 1" in note and "only a chat" in note
     blind = shutil.copytree(CORPUS / "base-llama", folder / "blind")
     (blind / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     (note,) = loaded(blind, written(folder, {"messages": strings(PROSE), "images": ["c.png"]})).notes
