@@ -314,3 +314,9 @@ def test_the_processors_files_are_copied(tmp_path):
     ours, theirs = contents(tmp_path / "out"), contents(model)
     for file in ("preprocessor_config", "video_preprocessor_config", "processor_config", "chat_template"):
         assert ours[f"{file}.json"] == theirs[f"{file}.json"]
+
+
+def test_generate_keeps_a_prompt_that_the_template_takes_only_as_parts():
+    expected = processed(load_processor(source("llava")), chat()[:1], add_generation_prompt=True)["input_ids"]
+    result = rbln_quant.generate(with_processor("llava"), prompt=QUESTION, chat=True, max_new_tokens=1)
+    assert result["prompt_tokens"] == expected.shape[1]

@@ -173,7 +173,7 @@ def _texture(random: Random) -> Drawn:
     colour, paper = random.choice(list(_COLOURS)), random.choice(list(_PAPERS))
     (y, x), noise = np.indices(size[::-1])[..., None] / period, _clouds(random, size)
     patterns = {
-        "wavy stripes, like the grain of wood": np.sin(x + 14 * noise) / 2 + 0.5,
+        "wavy stripes, like the grain of wood": np.sin(x + 5 * noise) / 2 + 0.5,
         "a checked pattern, like a tablecloth": ((np.sin(x / 2) > 0) * 1.0 + (np.sin(y / 2) > 0)) / 2,
         "rings around one point, like ripples": np.sin(np.hypot(x - x.mean(), y - y.mean()) + 4 * noise) / 2 + 0.5,
         "cloudy patches, like marble": noise,
