@@ -15,6 +15,7 @@ from .spec import Adjustment, AttentionSpec, Equivalent, ModelSpec, Relabelling,
 
 # They would run a checkpoint's code, or describe the process that saved it.
 _REMOVED_KEYS = ("auto_map", "_name_or_path", "_attn_implementation", "attn_implementation")
+_TIED = "tie_word_embeddings"
 _RECOMPUTED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
@@ -46,7 +47,8 @@ class Architecture:
         self.change = self._equivalent.change
         self.zero_biases = [f"{name}.bias" for name in self._equivalent.zero_biases]
         self.outer = config
-        self.config = DecoderConfig(settings, spec.defaults)
+        self._repairs = spec.repairs(DecoderConfig(settings, spec.defaults))
+        self.config = DecoderConfig({**settings, **self._repairs}, spec.defaults)
         self._rope = rope_settings(self.config)
         if self.config.get("use_bidirectional_attention") not in (None, False, spec.bidirectional):
             raise refusals.bidirectional(config, "use_bidirectional_attention")
@@ -61,7 +63,7 @@ class Architecture:
         self.hidden = self.config.hidden
         self.vocabulary = self.config.vocabulary
         self.context = self.config.context
-        self.tied = bool(config.get("tie_word_embeddings") or self.config.get("tie_word_embeddings"))
+        self.tied = bool(config.get(_TIED, spec.defaults.get(_TIED)) or settings.get(_TIED))
         self.blocks = [spec.block(self.config, index) for index in range(self.config.layers)]
 
     @property
@@ -103,7 +105,7 @@ class Architecture:
         found = {key: meant for key, (legacy, meant) in self.spec.corrections.items() if config.get(key) == legacy}
         if "sliding_window" not in self.spec.defaults and config.get("sliding_window") is not None:
             found["sliding_window"] = None  # this family has no window, but the SDK would apply it
-        return found
+        return found | self._repairs
 
     @property
     def type_in_transformers(self) -> str:
@@ -138,6 +140,12 @@ class Architecture:
             return f"{self.names.decoder}.{stored}"
         return stored
 
+    def aliases(self, module: str) -> list[str]:
+        """The names that a producer's config may have for a module, however its tensors are spelled."""
+        if not self.spec.aliases:
+            return []
+        return [module, *(re.sub(pattern, replacement, module) for pattern, replacement in self.spec.aliases)]
+
     def passes_through(self, name: str) -> bool:
         return _matches(name, self.spec.passes_through)
 
@@ -154,12 +162,13 @@ class Architecture:
     def is_unused(self, name: str) -> bool:
         """Whether transformers, too, would load the model without this tensor."""
         is_head = self.headless and name.startswith(f"{self.spec.names.head}.")
-        return is_head or name.endswith(_RECOMPUTED) or _matches(name, self.spec.unused)
+        unused = (*self.spec.unused, *self.spec.unused_under(self.outer))
+        return is_head or name.endswith(_RECOMPUTED) or _matches(name, unused)
 
     def float_config(self) -> dict[str, Any]:
         """The config of this model with an untied head, which transformers 4 and 5 read alike."""
         self.check_equivalent()
-        config = {key: value for key, value in self.outer.items() if key not in _REMOVED_KEYS}
+        config = _without_removed_keys(self.outer)
         dtype = config.get("dtype") or config.get("torch_dtype")
         if dtype not in ("bfloat16", "float16", "float32"):
             dtype = "bfloat16"
@@ -172,6 +181,11 @@ class Architecture:
         if key := self.config_key:
             return config | {key: config[key] | decoder}
         return config | decoder
+
+
+def _without_removed_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _REMOVED_KEYS}
+    return {key: _without_removed_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

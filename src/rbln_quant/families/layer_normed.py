@@ -89,5 +89,6 @@ OPT = ModelSpec(
     centred_norms=True,
     names=Names(decoder="model.decoder", parts=("embed_tokens", "layers", "final_layer_norm")),
     renames=((r"^decoder\.", "model.decoder."),),
+    aliases=((r"^model\.", ""),),
     passes_through=("model.decoder.embed_positions.weight", "model.decoder.final_layer_norm.bias"),
 )

@@ -74,5 +74,6 @@ QWEN3_5_TEXT = ModelSpec(
     block=_block,
     norm_offset=1,
     renames=((r"^model\.language_model\.", "model."),),
+    aliases=((r"^model\.", "model.language_model."), (r"^model\.", "language_model.model.")),
     unused=("mtp.*", "model.visual.*"),
 )

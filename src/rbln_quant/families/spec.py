@@ -219,6 +219,7 @@ class ModelSpec:
     corrections: Mapping[str, tuple[object, object]] = field(
         default_factory=dict
     )  # a key's legacy value, and its meaning
+    repairs: Callable[[DecoderConfig], dict[str, Any]] = lambda config: {}  # of settings that transformers rejects
     type_with_layer_types: str | None = None  # the model_type that transformers takes it for if it has layer_types
     centred_norms: bool = False  # LayerNorm, which no rotation commutes with
     bidirectional: object = None  # the value of use_bidirectional_attention that the runtime's class implements
@@ -229,6 +230,8 @@ class ModelSpec:
     decoders: tuple["ModelSpec", ...] = ()
     names: Names = field(default_factory=Names)
     renames: Renames = ()
+    aliases: Renames = ()  # each by itself turns our name for a module into one that other software has for it
+    unused_under: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda config: ()  # `unused`, by the whole config
     # The rest are patterns of tensor names.
     passes_through: tuple[str, ...] = ()  # outside the blocks, and copied
     stream_writers: tuple[str, ...] = ()  # those among them whose rows are the residual stream's channels

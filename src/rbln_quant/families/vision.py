@@ -1,5 +1,6 @@
 """The vision-language families: a text decoder behind a tower and a projector, which stay in float."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,19 @@ from .text import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, size
 _DECODER = "model.language_model"
 # Index buffers that old releases of transformers saved, and the draft layers for speculative decoding.
 _UNUSED = ("*.embeddings.position_ids", "mtp.*")
+# As the decoder's own class names its modules, and as vLLM and transformers before 4.52 do.
+_ALIASES = (
+    (r"^model\.(language|text)_model\.", "model."),
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^lm_head$", "language_model.lm_head"),
+    (r"^model\.(?!language_model\.)", ""),
+    (r"^model\.vision_tower\.", "vision_tower.vision_model."),
+    (r"^model\.vision_tower\.", "model.vision_tower.vision_model."),
+)
 
 
 def _behind_a_tower(decoder: ModelSpec, *, model_type: str, class_name: str, **settings: Any) -> ModelSpec:
-    shared: dict[str, Any] = {"names": Names(decoder=_DECODER), "unused": _UNUSED}
+    shared: dict[str, Any] = {"names": Names(decoder=_DECODER), "unused": _UNUSED, "aliases": _ALIASES}
     outer = ModelSpec(
         model_type=model_type,
         class_name=f"{class_name}ForConditionalGeneration",
@@ -34,6 +44,8 @@ def _with_visual(decoder: ModelSpec, *writers: str, **settings: Any) -> ModelSpe
     return _behind_a_tower(
         decoder,
         renames=(
+            (r"^language_model\.lm_head\.", "lm_head."),
+            (r"^language_model\.model\.", f"{_DECODER}."),
             (r"^(visual|language_model)\.", r"model.\1."),
             (r"^model\.(?=(embed_tokens|layers|norm)\.)", f"{_DECODER}."),
         ),
@@ -89,7 +101,21 @@ _EXAONE4 = ModelSpec(
     | {"num_key_value_heads": 32, "rms_norm_eps": 1e-5, "sliding_window": 4096, "sliding_window_pattern": 4},
     block=_exaone4_block,
 )
-EXAONE4_5 = _with_visual(_EXAONE4, model_type="exaone4_5", class_name="Exaone4_5_")
+
+
+def _without_draft_layer(config: DecoderConfig) -> dict[str, Any]:
+    """The first published configs list the draft layer for speculative decoding after the model's own."""
+    kinds = config.get("layer_types")
+    return {"layer_types": kinds[:-1]} if isinstance(kinds, list) and len(kinds) == config.layers + 1 else {}
+
+
+EXAONE4_5 = _with_visual(_EXAONE4, model_type="exaone4_5", class_name="Exaone4_5_", repairs=_without_draft_layer)
+
+
+def _switched_off_head(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """SigLIP's pooling head, which some checkpoints hold though their config leaves it out."""
+    tower = config.get("vision_config")
+    return ("model.vision_tower.head.*",) if isinstance(tower, dict) and tower.get("vision_use_head") is False else ()
 
 
 def _with_projector(*decoders: ModelSpec, writers: tuple[str, ...] = (), **settings: Any) -> ModelSpec:
@@ -97,6 +123,7 @@ def _with_projector(*decoders: ModelSpec, writers: tuple[str, ...] = (), **setti
     return _behind_a_tower(
         decoders[0],
         decoders=decoders,
+        unused_under=_switched_off_head,
         renames=(
             (r"^language_model\.lm_head\.", "lm_head."),
             (r"^(model\.)?language_model\.(model\.)?", f"{_DECODER}."),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """Modules are named as peft saw them in the base model."""
+    """A module is given by the names that peft may have seen it under in the base model."""
 
     settings: dict[str, Any]
     where: str
@@ -66,31 +66,33 @@ class AdapterConfig:
                 f"{self.where} is malformed ({type(error).__name__}: {error}). Restore the file that peft saved."
             ) from error
 
-    def _patterned(self, key: str, module: str, default: Any) -> Any:
+    def _patterned(self, key: str, module: Sequence[str], default: Any) -> Any:
         """The first pattern that matches the end of the name counts."""
         for pattern, value in (self.settings.get(key) or {}).items():
-            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
+            if any(re.fullmatch(rf"(?:.*\.)?(?:{pattern})", name) for name in module):
                 return value
         return default
 
-    def rank(self, module: str) -> int:
+    def rank(self, module: Sequence[str]) -> int:
         rank = self._patterned("rank_pattern", module, self.settings.get("r", _DEFAULT_RANK))
         if type(rank) is not int or rank < 1:
             raise ValueError(f"the rank r must be a whole number above zero, not {rank!r}")
         return rank
 
-    def scaling(self, module: str) -> float:
+    def scaling(self, module: Sequence[str]) -> float:
         alpha = self._patterned("alpha_pattern", module, self.settings.get("lora_alpha", _DEFAULT_ALPHA))
         if type(alpha) not in (int, float) or not math.isfinite(alpha):
             raise ValueError(f"lora_alpha must be a finite number, not {alpha!r}")
         rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
-    def targets(self, module: str) -> bool:
+    def targets(self, module: Sequence[str]) -> bool:
         """Whether peft would load a LoRA into this module. Without target_modules it has a default for each family."""
+        excluded = any(_names(self.settings.get("exclude_modules") or [], name) for name in module)
+        return not excluded and any(map(self._is_target, module))
+
+    def _is_target(self, module: str) -> bool:
         wanted, layers = self.settings.get("target_modules"), self.settings.get("layers_to_transform")
-        if _names(self.settings.get("exclude_modules") or [], module):
-            return False
         if wanted in (None, "all-linear"):
             return True
         if isinstance(wanted, str) or module in wanted or layers in (None, []):

@@ -10,9 +10,10 @@ from ..families import Adjustment, Architecture, Role, Shape
 from .checkpoint import Checkpoint
 from .header import FLOAT_DTYPES, TensorInfo
 from .lora import Lora, Updates, is_lora_tensor, resized_config
-from .producers import CONFIG_KEYS, KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, detect
+from .producers import KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, declared_settings, detect
+from .producers.shapes import stored_shape
 from .stacked_experts import take_stacks
-from .stored import INPUT_SCALES, Inputs, Module, Storage, contradiction, expect
+from .stored import CODES, INPUT_SCALES, Inputs, Module, Storage, contradiction, expect
 from .tokenizer_files import splits_otherwise
 from .wrappers import two_names
 
@@ -59,7 +60,9 @@ class Source:
     blocks: list[StoredBlock] = field(default_factory=list)
     tables: dict[str, Linear] = field(default_factory=dict)  # the embedding, and the head if there is one
     tied_head: bool = False  # the head is the embedding's tensor
-    passed_through: dict[str, TensorInfo] = field(default_factory=dict)
+    passed_through: dict[str, TensorInfo] = field(default_factory=dict)  # read them with towers.read_passed
+    recomputed: dict[str, Linear] = field(default_factory=dict)  # the modules among those that are decoded or merged
+    stored_biases: dict[str, TensorInfo] = field(default_factory=dict)  # of these modules, where a LoRA adds to one
     stray_biases: list[TensorInfo] = field(default_factory=list)  # not in the architecture: they must be zero
     unused: list[str] = field(default_factory=list)
     updates: Updates | None = None  # the adapter's tensors, while they are given their places
@@ -104,7 +107,7 @@ def _malformed_config(checkpoint: Checkpoint) -> Iterator[None]:
 
 def has_leftover_settings(checkpoint: Checkpoint) -> bool:
     """Whether a config describes quantization of which the tensors show no trace, as after merging a QLoRA."""
-    declared = [checkpoint.config[key] for key in CONFIG_KEYS if checkpoint.config.get(key)]
+    declared = declared_settings(checkpoint.config)
     if not declared and not any(checkpoint.folder.exists(file) for file in SETTINGS_FILES):
         return False
     # Such floats are in another basis, and need the runtime to transform their inputs.
@@ -133,6 +136,7 @@ def describe(checkpoint: Checkpoint) -> Source:
         source.updates = updates
         _take_tables(source, pool)
         source.blocks += [_block(source, index, pool) for index in range(len(architecture.blocks))]
+        _take_outer_linears(source, pool)
         producer.kv_dtype()
     _take_the_rest(source, pool)
     if updates:
@@ -191,8 +195,29 @@ def _take_tables(source: Source, pool: Pool) -> None:
     source.tables[names.head] = _adapted(source, names.head, head)
 
 
+def _take_outer_linears(source: Source, pool: Pool) -> None:
+    """The matrices that pass through do so in float, whatever a producer or an adapter did to them."""
+    architecture = source.architecture
+    for name, tensor in list(pool.items()):
+        prefix, _, part = name.rpartition(".")
+        is_matrix = part in CODES and len(tensor.shape) == 2 and name in pool
+        if not is_matrix or not architecture.passes_through(name) or architecture.is_unused(name):
+            continue
+        module = Module(prefix, (), pool, kind="Embedding" if architecture.is_token_table(name) else "Linear")
+        module.shape = stored_shape(module, source.checkpoint.folder)
+        linear = _adapted(source, prefix, _linear(source, module, Role.OTHER), has_bias=f"{prefix}.bias" in pool)
+        source.unused += [scale.name for scale in (linear.input_scale, linear.input_zero) if scale]
+        if linear.quantized or linear.lora or linear.pre_scale:
+            source.recomputed[prefix] = linear
+            tensor = TensorInfo(tensor.name, "F32", linear.shape)
+        source.passed_through[f"{prefix}.weight"] = tensor
+        if linear.lora and linear.lora.bias:
+            bias = source.stored_biases[prefix] = expect(module.need("bias"), linear.shape[:1])
+            source.passed_through[f"{prefix}.bias"] = TensorInfo(bias.name, "F32", bias.shape)
+
+
 def _adapted(source: Source, name: str, linear: Linear, *, has_bias: bool = False) -> Linear:
-    is_embedding = name == source.architecture.names.embedding
+    is_embedding = name == source.architecture.names.embedding or source.architecture.is_token_table(f"{name}.weight")
     lora = source.updates.take(name, linear.shape, embedding=is_embedding) if source.updates else None
     if lora is None:
         return linear
@@ -211,7 +236,8 @@ def _adapted(source: Source, name: str, linear: Linear, *, has_bias: bool = Fals
 def _take_the_rest(source: Source, pool: Pool) -> None:
     architecture, unknown = source.architecture, []
     for name, tensor in pool.items():
-        if architecture.is_unused(name) or name.endswith(source.producer.unused):
+        is_towers_scale = architecture.passes_through(name) and name.rpartition(".")[2] in KV_SPELLINGS
+        if architecture.is_unused(name) or name.endswith(source.producer.unused) or is_towers_scale:
             source.unused.append(tensor.name)
         elif architecture.passes_through(name) and tensor.dtype in (*FLOAT_DTYPES, "I64", "BOOL"):
             source.passed_through[name] = tensor
@@ -280,6 +306,7 @@ def _stacked_experts(source: Source, index: int, pool: Pool) -> dict[str, Linear
 
 
 def _linear(source: Source, module: Module, role: Role) -> Linear:
+    module.also_known_as(source.architecture.aliases(module.prefix))
     storage = module.float_storage() or source.producer.storage(module)
     if not source.architecture.passes_through(f"{module.prefix}.bias") and (bias := module.take("bias")):
         source.stray_biases.append(expect(bias, module.shape[:1]))

@@ -112,11 +112,13 @@ class Updates:
 
     def take(self, module: str, shape: Shape, *, embedding: bool) -> Lora | None:
         parts = self._factors.get(module)
-        if not parts:
+        if not parts or ("embedding_A" in parts and not embedding):  # a leftover, and refused as one
             return None
         name, settings = self._peft_names[module], self._config.settings
+        # The config speaks of the model that was trained, or of today's, to which peft maps the tensors' names.
+        names = (name, module) if self._architecture.aliases(module) else (name,)
         with self._config.malformed():
-            rank, scaling, targeted = self._config.rank(name), self._config.scaling(name), self._config.targets(name)
+            rank, scaling, targeted = self._config.rank(names), self._config.scaling(names), self._config.targets(names)
         tied_to_target = settings.get("ensure_weight_tying") and module == self._architecture.names.head
         if not (targeted or tied_to_target):
             raise RblnQuantError(

@@ -15,14 +15,14 @@ from . import scales
 from .describe import Linear, Source
 from .header import TensorInfo
 from .manifest import MANIFEST, target_of
-from .producers import CONFIG_KEYS
+from .producers import without_settings
 from .stored import Inputs
 
 Tensors = dict[str, tuple[str, Shape]]
 
 
 def float_config(source: Source) -> dict[str, Any]:
-    return {key: value for key, value in source.architecture.float_config().items() if key not in CONFIG_KEYS}
+    return without_settings(source.architecture.float_config())
 
 
 def as_target_takes(source: Source, target: Target) -> Source:

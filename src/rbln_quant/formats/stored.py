@@ -1,8 +1,10 @@
 """How one matrix is stored, in terms that no longer depend on who produced it."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import RblnQuantError
 from ..families import Shape
@@ -11,6 +13,8 @@ from .header import FLOAT_DTYPES, FP8_DTYPES, TensorInfo
 # Spellings that the vendor's loader accepts, so that checkpoints of any producer may carry them.
 WEIGHT_SCALES = ("weight_scale", "scales", "w_scale", "scale")
 INPUT_SCALES = ("input_scale", "act_scale", "activation_scale", "a_scale")
+CODES = ("weight", "qweight", "weight_packed")
+_NEGATIVE_LOOKAROUND = re.compile(r"(?<!\\)\(\?<?!")
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,29 @@ class Module:
         self._pool = pool
         self.shape = shape
         self.kind = kind  # its class in torch
-        weight = self.peek("weight", "qweight", "weight_packed")
-        self.name = weight.name.rpartition(".")[0] if weight else name  # as the producer's config knows it
+        weight = self.peek(*CODES)
+        self.name = weight.name.rpartition(".")[0] if weight else name  # as it is stored
+        self.names: tuple[str, ...] = (self.name,)  # a producer's config may use any of these
+
+    def also_known_as(self, aliases: Sequence[str]) -> None:
+        self.names = tuple(dict.fromkeys((*self.names, *aliases)))
+
+    def matches(self, pattern: str, find: Callable[[str, str], object] = re.match) -> bool:
+        """Whether a regular expression finds one of its names, and rules out none with a negative lookaround."""
+        without_exceptions = _NEGATIVE_LOOKAROUND.sub("(?=|", pattern)
+        found = [name for name in self.names if find(without_exceptions, name)]
+        return bool(found) and all(find(pattern, name) for name in found)
+
+    def rule_in(self, rules: Mapping[str, Any]) -> str | None:
+        """The key that is exactly one of its names."""
+        found = [name for name in self.names if name in rules]
+        for name in found[1:]:
+            if rules[name] != rules[found[0]]:
+                raise RblnQuantError(
+                    f"The quantization config has different rules for {found[0]} and {name}, which are the same "
+                    "module. Remove the stale one."
+                )
+        return found[0] if found else None
 
     def _key(self, spellings: Sequence[str]) -> str:
         keys = [f"{self.prefix}.{spelling}" for spelling in spellings]

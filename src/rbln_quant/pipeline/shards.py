@@ -11,7 +11,8 @@ from torch import Tensor
 from ..calibrate.transforms import OuterMaps
 from ..formats.decode import tiles
 from ..formats.output import Output
-from ..formats.reader import finite, read_floats, read_tensor
+from ..formats.reader import finite
+from ..formats.towers import read_passed
 from ..formats.writer import ShardWriter
 from ..planning import Plan
 from ..quant.matmul import product
@@ -192,12 +193,11 @@ def write_outer_shard(writer: ShardWriter, output: Output, shard: int, maps: Out
 
     norm = read_final_norm(source)
     writer.put(f"{names.final_norm}.weight", norm if maps.head is None else torch.full_like(norm, 1 - spec.norm_offset))
-    folder = source.checkpoint.folder.path
     for name, tensor in source.passed_through.items():
         if maps.rotation is not None and source.architecture.writes_to_stream(name):
-            writer.put(name, maps.rotation @ read_floats(folder, tensor))
+            writer.put(name, maps.rotation @ finite(read_passed(source, name).float(), tensor))
         elif len(tensor.shape) == 2:  # a table can be gigabytes
             for rows in tiles(tensor.shape):
-                writer.put(name, finite(read_tensor(folder, tensor, rows), tensor), rows.start)
+                writer.put(name, finite(read_passed(source, name, rows), tensor), rows.start)
         else:
-            writer.put(name, finite(read_tensor(folder, tensor), tensor))
+            writer.put(name, finite(read_passed(source, name), tensor))

@@ -68,10 +68,16 @@ def _source_notes(plan: Plan) -> Iterator[str]:
         yield f"The config ties the embeddings, but the checkpoint has its own {head}.weight, which is used."
     if decoded := [name for name, linear in [*source.tables.items(), *source.float_linears()] if linear.quantized]:
         yield f"Decoded to float32, since only projections may be quantized: {some(decoded)}."
+    if decoded := [name for name, linear in source.recomputed.items() if linear.quantized]:
+        yield (
+            f"The producer quantized {some(decoded)}, outside the decoder's layers. They are decoded to float32, "
+            "which keeps their rounding error, and their inputs are no longer quantized."
+        )
     if relabelling := architecture.relabelling:
         yield f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}."
     for key, value in architecture.corrections.items():
-        yield f"{key} becomes {json.dumps(value)} in config.json, so that every runtime computes the same model."
+        shown = f"a list of {len(value)}" if isinstance(value, list) else json.dumps(value)
+        yield f"{key} becomes {shown} in config.json, so that every runtime computes the same model."
     if architecture.headless and source.checkpoint.config.get("architectures") != [architecture.class_name]:
         yield f"The weights are those of a {architecture.class_name}, without a head, and config.json now says so."
 

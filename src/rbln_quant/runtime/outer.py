@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..errors import RblnQuantError, some
 from ..formats.decode import tiles
 from ..formats.describe import Source
-from ..formats.reader import read_tensor
 from ..formats.stored import contradiction
+from ..formats.towers import read_passed
 from ..quant.linear import FloatLinear, frozen
 from .modules import set_tensors
 from .weights import table_reader
@@ -38,7 +38,7 @@ def check_outer_tensors(source: Source, model: nn.Module) -> None:
 
 
 def _read(source: Source, name: str, rows: range | None = None) -> Tensor:
-    values = read_tensor(source.checkpoint.folder.path, source.passed_through[name], rows)
+    values = read_passed(source, name, rows)
     return values.float() if values.is_floating_point() else values
 
 

@@ -1,5 +1,8 @@
 """One module per producer, and the choice between them."""
 
+from dataclasses import replace
+from typing import Any
+
 from ...errors import RblnQuantError
 from ..checkpoint import Checkpoint
 from ..header import FLOAT_DTYPES, FP8_DTYPES
@@ -47,14 +50,29 @@ class Unquantized(CompressedTensors):
     name = "float"
 
 
+def declared_settings(config: dict[str, Any]) -> list[Any]:
+    """The quantization configs, first the one that counts. As in transformers, the decoder's config may hold it."""
+    places = [config, config.get("text_config")]
+    return [place[key] for place in places if isinstance(place, dict) for key in CONFIG_KEYS if place.get(key)]
+
+
+def without_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The config with no quantization config, at any depth."""
+    kept = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    return {key: without_settings(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 def detect(checkpoint: Checkpoint) -> Producer:
     """The producer that the configs name or, failing that, the one that the tensors give away."""
-    settings: object = next((checkpoint.config[key] for key in CONFIG_KEYS if checkpoint.config.get(key)), {})
+    settings, *others = declared_settings(checkpoint.config) or [{}]
     if not isinstance(settings, dict):
         raise RblnQuantError("config.json: quantization_config must be a JSON object. Restore the model's own config.")
     for producer in PRODUCERS:
         if found := producer.from_config(settings, checkpoint):
             found.notes()  # refuses settings that could change what the tensors mean
+            if any(other != settings for other in others):
+                remark = "config.json has quantization configs that differ. As in transformers, the outermost is read."
+                return replace(found, remarks=(*found.remarks, remark))
             return found
     if settings:
         known = ", ".join(producer.methods[0] for producer in PRODUCERS)

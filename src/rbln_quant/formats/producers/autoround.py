@@ -26,11 +26,12 @@ def _in_a_block(name: str) -> bool:
     return bool(re.search(r"\.\d+\.", name))
 
 
-def _finds(pattern: str, name: str) -> bool:
+def _is_pattern(key: str) -> bool:
     try:
-        return bool(re.search(pattern, name))
+        re.compile(key)
     except re.error:  # auto-round passes over such a key
         return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,12 @@ class AutoRound(Producer):
         modules = frozenset(name.rpartition(".")[0] for name in checkpoint.tensors)
         return cls(found.settings, found.files, modules=modules)
 
-    def _matches(self, pattern: str, name: str) -> bool:
-        if pattern in self.modules or not _finds(pattern, name):
+    def _matches(self, pattern: str, module: Module) -> bool:
+        if pattern in self.modules or not _is_pattern(pattern) or not module.matches(pattern, re.search):
             return False
         # A pattern reaches the head only if it matches nothing in the blocks.
-        return _in_a_block(name) or not any(_in_a_block(other) and _finds(pattern, other) for other in self.modules)
+        in_blocks = filter(_in_a_block, self.modules)
+        return _in_a_block(module.name) or not any(re.search(pattern, other) for other in in_blocks)
 
     def _settings_for(self, module: Module) -> Settings:
         """The top level, overridden by one entry of extra_config: the module's own, or else the first pattern's."""
@@ -71,9 +73,9 @@ class AutoRound(Producer):
             }
             return {key: given.get(key, default) for key, default in _DEFAULTS.items()}
 
-        if module.name in rules:
-            return outcome(rules[module.name] or {})
-        outcomes = {key: outcome(rule) for key, rule in rules.items() if rule and self._matches(key, module.name)}
+        if name := module.rule_in(rules):
+            return outcome(rules[name] or {})
+        outcomes = {key: outcome(rule) for key, rule in rules.items() if rule and self._matches(key, module)}
         first = self.first_match("extra_config", module, outcomes)
         return outcome({}) if first is None else outcomes[first]
 

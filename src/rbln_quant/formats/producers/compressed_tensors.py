@@ -1,6 +1,5 @@
 """llm-compressor's compressed-tensors. Also reads checkpoints that have scales but no quantization config."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -100,7 +99,7 @@ def _activation_dtype(spec: dict[str, Any]) -> str:
 
 
 def _names(target: str, module: Module) -> bool:
-    return bool(re.match(target[3:], module.name)) if target.startswith("re:") else target == module.name
+    return module.matches(target[3:]) if target.startswith("re:") else target in module.names
 
 
 def _is_class_of(target: str, module: Module) -> bool:
@@ -147,7 +146,9 @@ class CompressedTensors(Producer):
         if any(_names(entry, module) or _is_class_of(entry, module) for entry in self.settings.get("ignore") or []):
             return {}
         groups = self._groups_by_target()
-        targets = sorted(groups, key=lambda target: (target.startswith("re:"), target))
+        if name := module.rule_in(groups):
+            return groups[name]
+        targets = sorted(groups)
         found = [target for target in targets if _names(target, module)]
         found += [target for target in targets if _is_class_of(target, module)]
         return groups[found[0]] if found else {}

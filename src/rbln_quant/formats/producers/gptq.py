@@ -19,7 +19,7 @@ def with_dynamic(producer: Producer, module: Module, defaults: Settings) -> Sett
     general = {key: producer.settings.get(key, default) for key, default in defaults.items()}
     outcomes = {}
     for pattern, rule in rules.items():
-        if not re.match(re.sub(r"^[+-]:", "", pattern), module.name):
+        if not module.matches(re.sub(r"^[+-]:", "", pattern)):
             continue
         if pattern.startswith("-:"):
             raise RblnQuantError(

@@ -91,7 +91,8 @@ class ModelOpt(Producer):
 
     def _entry(self, module: Module) -> dict[str, Any]:
         if lower(self.settings.get("quant_algo")) == "mixed_precision":
-            return (self.settings.get("quantized_layers") or {}).get(module.name, {})
+            layers = self.settings.get("quantized_layers") or {}
+            return layers.get(module.rule_in(layers), {})
         return self.settings
 
     def _algorithm(self, module: Module) -> tuple[str | None, Inputs | None]:

@@ -102,6 +102,10 @@ def _activation_dtype(spec: dict[str, Any]) -> str:
     return kind + _DTYPES.get(spec["dtype"], spec["dtype"])
 
 
+def _matches(pattern: str, module: Module) -> bool:
+    return any(fnmatchcase(name, pattern) for name in module.names)
+
+
 def _meaning(spec: object) -> object:
     return {key: spec.get(key) for key in _SPEC.read} if isinstance(spec, dict) else spec
 
@@ -151,15 +155,13 @@ class Quark(Producer):
 
     def _entry(self, module: Module, role: str) -> dict[str, Any]:
         """An exclusion beats an exact name, then come patterns, the type and the global entry. Entries never merge."""
-        if any(fnmatchcase(module.name, pattern) for pattern in self.settings.get("exclude") or []):
+        if any(_matches(pattern, module) for pattern in self.settings.get("exclude") or []):
             return {}
         by_name = {pattern: entry for pattern, entry in self.rules("layer_quant_config").items() if entry}
-        if module.name in by_name:
-            return by_name[module.name]
+        if name := module.rule_in(by_name):
+            return by_name[name]
         outcomes = {
-            pattern: _meaning(entry.get(role))
-            for pattern, entry in by_name.items()
-            if fnmatchcase(module.name, pattern)
+            pattern: _meaning(entry.get(role)) for pattern, entry in by_name.items() if _matches(pattern, module)
         }
         if pattern := self.first_match("layer_quant_config", module, outcomes):
             return by_name[pattern]
