@@ -74,7 +74,8 @@ VISION_MODELS = {
     "qwen3_vl": ("qwen3_vl", QWEN_TOKENS | {"text_config": QWEN3_VL_TEXT, "vision_config": DEEP_STACK}, patches()),
     "exaone4_5": (
         "exaone4_5",
-        {"text_config": TEXT | SLIDING, "vision_config": WINDOWED | {"num_key_value_heads": 1}}
+        {"text_config": TEXT | SLIDING | {"model_type": "exaone4"}}
+        | {"vision_config": WINDOWED | {"num_key_value_heads": 1}}
         | {"image_token_id": IMAGE, "video_token_id": VIDEO},
         patches(types=None),
     ),
