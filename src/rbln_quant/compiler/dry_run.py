@@ -3,7 +3,6 @@
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -82,10 +81,8 @@ def _simulate(simulator: Simulator, prompts: Rows, image: SampleImage | None, to
     """Logits [batch, steps, vocabulary], along `tokens` or else greedily. Without a head, the last hidden states."""
     if simulator.headless:
         return torch.stack([simulator.prefill(ids, slot, every_position=True) for slot, ids in enumerate(prompts)])
-    first = []
-    for slot, ids in enumerate(prompts):
-        more: dict[str, Any] = {"image": image.inputs(ids)} if image else {}
-        first.append(simulator.prefill(ids, slot, **more))
+    images = [image.inputs(ids) if image else None for ids in prompts]
+    first = [simulator.prefill(ids, slot, image=images[slot]) for slot, ids in enumerate(prompts)]
     logits = [torch.cat(first)]
     for step in range(_STEPS - 1):
         chosen = [row[step] for row in tokens] if tokens else logits[-1].argmax(-1).tolist()

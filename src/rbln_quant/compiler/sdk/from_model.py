@@ -1,6 +1,5 @@
 """Build a quantized model from the vendor's own layers, for a class whose `from_pretrained` would load it wrongly."""
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -26,9 +25,8 @@ def _frozen(values: Tensor) -> nn.Parameter:
 
 def _read(folder: Path) -> dict[str, Tensor]:
     """Codes stay mapped from their files. Floats become float32, as the compiler takes no other beside codes."""
-    files = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
     tensors = {}
-    for file in sorted(set(files)):
+    for file in sorted(folder.glob("*.safetensors")):  # `compile` has refused a folder with any other than its shards
         for name, values in load_file(folder / file).items():
             tensors[name] = values.float() if values.is_floating_point() and values.element_size() > 1 else values
     return tensors
