@@ -72,7 +72,7 @@ def test_the_vendors_plain_export_fails_on_a_folder_that_it_would_load_wrongly(t
     control, *endings = json.loads(printed.splitlines()[-1])
     assert control == "exported"
     assert len(endings) == len(calls) - 1 and "exported" not in endings
-    assert all("'str'" in ending for ending in endings[: len(FROM_MODEL)]), endings  # which is the guard's doing
+    assert all(ending.startswith("TypeError") for ending in endings[: len(FROM_MODEL)]), endings  # the guard's doing
 
 
 def test_the_route_is_named_and_no_wrong_call_is_suggested():
@@ -80,6 +80,7 @@ def test_the_route_is_named_and_no_wrong_call_is_suggested():
         assert read_json(folder_of(name) / "rbln_quant.json")["route"] == route
         assert f"`{route}`" in (folder_of(name) / "README.md").read_text().partition("Route:")[2][:40]
     assert int8("llava")["export_call"] is None
+    assert "Nothing in this folder stops" in (folder_of("text gemma4") / "README.md").read_text()
     assert "'visual': {'max_seq_len': 4096" in int8("qwen3_vl")["export_call"]
 
 

@@ -27,7 +27,6 @@ from ..targets import (
     DEFAULT_SDK,
     FROM_MODEL,
     FROM_PRETRAINED,
-    GUARD_KEY,
     SDKS,
     Optimum,
     release_of,
@@ -79,7 +78,7 @@ def _build(architecture: Architecture, sdk: Optimum, scheme: QuantizationConfig)
     route = sdk.route(architecture)
     if route.name != FROM_MODEL:
         return None
-    return {"dynamic": scheme.dynamic, "split": list(route.split), "guard": GUARD_KEY}
+    return {"dynamic": scheme.dynamic, "split": list(route.split), "guard": route.guard_key}
 
 
 def _choose_sdk(asked: str | None, interpreter: Interpreter, written_for: str | None) -> Optimum:

@@ -10,7 +10,7 @@ from ..formats.manifest import target_of
 from ..results import Evaluation, Manifest, Origin
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
-from ..targets import FROM_MODEL, GUARD_KEY
+from ..targets import FROM_MODEL
 from .summaries import error_references
 from .usage import next_command, serve_command
 
@@ -78,10 +78,9 @@ def _route(manifest: Manifest) -> str:
     if manifest.get("route") == FROM_MODEL:
         return (
             "\n\nRoute: `from_model`. Compile this folder only with rbln-quant, which builds the model from "
-            "optimum-rbln's own quantized layers. The vendor's `from_pretrained` would load it wrongly, so the "
-            f"`{GUARD_KEY}` entry in config.json makes that call fail with a TypeError. "
-            "The vendor's Python runs this route on a CPU. That its compiler takes the graph is "
-            "inferred."
+            "optimum-rbln's own quantized layers. The vendor's `from_pretrained` would load it wrongly, so an entry "
+            "in config.json makes that call fail with a TypeError, unless a note below says otherwise. The vendor's "
+            "Python runs this route on a CPU. That its compiler takes the graph is inferred."
         )
     if manifest.get("route"):
         return "\n\nRoute: optimum-rbln's own `from_pretrained`, which must be given `quantization`, as `compile` does."

@@ -6,7 +6,7 @@ from ..errors import UsageError
 from .base import Target
 from .npus import ATOM, REBEL, Npu, check_npu, npu_for, npu_named
 from .optimum import COMPILED_MARKER, OPTIMUM_0_8, OPTIMUM_0_9, OPTIMUM_0_12, Optimum
-from .routes import FROM_MODEL, FROM_PRETRAINED, GUARD_KEY, Route
+from .routes import FROM_MODEL, FROM_PRETRAINED, Route
 from .vllm import VLLM
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "EXPERTS_LAYOUT",
     "FROM_MODEL",
     "FROM_PRETRAINED",
-    "GUARD_KEY",
     "LAYOUTS",
     "REBEL",
     "SDKS",

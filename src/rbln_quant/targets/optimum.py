@@ -10,7 +10,7 @@ from ..families.tower_settings import TowerConfig
 from ..scheme import BITS, Grid, QuantizationConfig
 from .base import Contents, ProjectionKeys, Target
 from .npus import ATOM, AttentionLimits, Npu
-from .routes import GUARD, GUARD_KEY, NEW_ROUTES, Route, route_of
+from .routes import GUARD, NEW_ROUTES, Route, route_of
 
 COMPILED_MARKER = "rbln_config.json"
 OLD_QUANT_METHOD = "rbln"
@@ -69,11 +69,16 @@ class Optimum(Target):
         if not route.loader_fault:
             return entries
         if key := architecture.config_key:
-            return entries | {key: architecture.float_config()[key] | {GUARD_KEY: GUARD}}
-        return entries | {GUARD_KEY: GUARD}
+            return entries | {key: architecture.float_config()[key] | {route.guard_key: GUARD}}
+        return entries | {route.guard_key: GUARD}
 
     def notes(self, contents: Contents) -> list[str]:
         architecture, notes = contents.architecture, []
+        if gap := self.route(architecture).guard_gap:
+            notes.append(
+                f"Nothing in this folder stops optimum-rbln's own from_pretrained if {gap}, and the model that it "
+                "then exports is wrong. Compile only with `rbln-quant compile`."
+            )
         if architecture.caps_attention:
             notes.append(
                 "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."

@@ -10,12 +10,7 @@ from ..results import Settings
 
 FROM_PRETRAINED, FROM_MODEL = "from_pretrained", "from_model"
 
-# The SDK sizes every decoder's graph by this key, GPT-2's layer count, if a config has it. transformers never reads
-# it for these families. So text here stops the SDK with a TypeError, whichever of its loaders read the folder.
-GUARD_KEY = "n_layer"
-GUARD = (
-    "Compile with `rbln-quant compile`. This entry stops optimum-rbln's from_pretrained, which would load it wrongly."
-)
+GUARD = "Compile with `rbln-quant compile`. This entry stops optimum-rbln's from_pretrained, which loads it wrongly."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +18,10 @@ class Route:
     """The defaults are those of a text model that the vendor's loader takes."""
 
     loader_fault: str | None = None  # what the vendor's from_pretrained would do with a quantized folder
+    # The SDK sizes a decoder's graph by GPT-2's config keys where it finds them, and transformers never reads them for
+    # these families. So text under this key stops the SDK with a TypeError, whichever of its loaders read the folder.
+    guard_key: str = "n_layer"
+    guard_gap: str | None = None  # when it does not
     split: tuple[str, ...] = ()  # linears whose rows the vendor's wrapper deals out to plain ones
     decoder_key: str | None = None  # under which rbln_config nests the decoder's options
     decoder_options: Callable[[int], Settings] = lambda chunk: {}
@@ -112,9 +111,14 @@ NEW_ROUTES = {
         image_tokens=lambda architecture: TowerConfig(architecture).count("default_output_length"),
         cache_obstacle=_FLOAT_CACHE,
         obstacle=_causal_images,
+        guard_key="n_embd",  # this class counts its layers itself
     ),
     "gemma4_text": Route(
-        loader_fault=_FAILS, decoder_options=lambda chunk: _causal_text(128), cache_obstacle=_FLOAT_CACHE
+        loader_fault=_FAILS,
+        decoder_options=lambda chunk: _causal_text(128),
+        cache_obstacle=_FLOAT_CACHE,
+        guard_key="n_embd",
+        guard_gap="it is given neither `quantization` nor `use_inputs_embeds`",
     ),
     "idefics3": replace(_NESTED, decoder_key="text_model"),
     "llava": _NESTED,
