@@ -4,10 +4,7 @@ import re
 
 from support import ROOT
 
-NAMES = re.compile(
-    r"llama(?!.?factory|\.cpp)|mistral|mixtral|qwen|gemma|exaone|granite|idefics|smolvlm|llava|pixtral|ernie|phi-?\d",
-    re.I,
-)
+NAMES = re.compile(r"\b(llama|mistral|mixtral|qwen|gemma|exaone|granite|idefics|smolvlm|llava|pixtral|ernie|phi)", re.I)
 
 
 def test_no_other_module_names_a_family():

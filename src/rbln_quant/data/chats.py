@@ -111,7 +111,7 @@ def chat_of(messages: list[Message], row: dict[str, Any], *, with_system: bool) 
 
 
 def paired_messages(row: dict[str, Any], pair: tuple[str, str], where: str) -> list[Message]:
-    """An Alpaca row, joined as LLaMA-Factory joins it, or a prompt and its completion."""
+    """An Alpaca row, joined as fine-tuning tools join it, or a prompt and its completion."""
     fields = _fields(row)
     question, answer = fields.get(pair[0], ""), fields.get(pair[1], "")
     if pair[0] == "instruction" and isinstance(question, str):

@@ -10,7 +10,7 @@ from .image_files import image_source, named_image
 
 _COLUMNS = ("images", "image", "image_path", "image_paths", "image_file", "image_url", "image_urls")
 _FILE_NAME = re.compile(r".*\.(jpe?g|png|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"\n?<image>\n?")  # LLaVA's data has it on a line of its own
+_PLACEHOLDER = re.compile(r"\n?<image>\n?")  # data sets often have it on a line of its own
 
 
 def column_images(row: dict[str, Any]) -> tuple[Any, ...]:

@@ -61,6 +61,11 @@ class Samples:
     def tokens(self) -> int:
         return sum(map(len, self.sequences)) + sum(sequence.ids.numel() for sequence in self.pictured)
 
+    @property
+    def pixels(self) -> int:
+        """In bytes."""
+        return sum(values.nbytes for sequence in self.pictured for values in sequence.image.values())
+
     def batches(self, rank: int = 0, ranks: int = 1) -> list[dict[str, Tensor]]:
         """A rank's share, as arguments for the model: text first, then each sequence with images by itself."""
         text = [{"input_ids": ids} for ids in batched(self.sequences[rank::ranks])]

@@ -16,6 +16,9 @@ from .config import DecoderConfig, bad_setting
 from .spec import BlockSpec, ModelSpec
 
 
+SENTENCEPIECE_TOKENIZER = "LlamaTokenizer"  # a class with those rules built in, which many byte-level tokenizers name
+
+
 def sizes(*, vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int, context: int) -> dict[str, Any]:
     return {
         "vocab_size": vocabulary,

@@ -7,6 +7,7 @@ model_type for a wrong label. Only its generic class takes tokenizer.json as it 
 import json
 from pathlib import Path
 
+from ..families.text import SENTENCEPIECE_TOKENIZER
 from ..results import Settings
 from .checkpoint import Checkpoint
 from .manifest import write_json
@@ -40,9 +41,8 @@ def corrected_settings(checkpoint: Checkpoint, *, relabelled: bool) -> Settings 
     label = str(settings.get("tokenizer_class") or checkpoint.config.get("tokenizer_class") or GENERIC_CLASS)
     if label in (GENERIC_CLASS, "TokenizersBackend") and "auto_map" not in settings:
         return None
-    # Llama's class has SentencePiece's rules built in, and a checkpoint's own class is never copied.
-    mislabelled = label.startswith("LlamaTokenizer") and _is_byte_level(folder.json(TOKENIZER))
-    if not (relabelled or mislabelled or "auto_map" in settings):
+    mislabelled = label.startswith(SENTENCEPIECE_TOKENIZER) and _is_byte_level(folder.json(TOKENIZER))
+    if not (relabelled or mislabelled or "auto_map" in settings):  # a checkpoint's own class is never copied
         return None
     settings.pop("auto_map", None)
     return settings | {"tokenizer_class": GENERIC_CLASS}

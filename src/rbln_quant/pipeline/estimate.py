@@ -46,8 +46,8 @@ def _routed_values(block: BlockSpec) -> tuple[int, int]:
     return total, total // len(block.experts.routed) if block.experts else 0
 
 
-def estimate(plan: Plan, *, tokens: int, ranks: int, threads: int, max_memory: int) -> Estimate:
-    """Memory is for one rank, disk for the whole job."""
+def estimate(plan: Plan, *, tokens: int, pixels: int = 0, ranks: int, threads: int, max_memory: int) -> Estimate:
+    """Memory is for one rank, disk for the whole job. `pixels` is the size of the samples' images."""
     architecture = plan.source.architecture
     linears = max((block.linears.values() for block in plan.source.blocks), key=_values)
     whole = max((x.storage.codes.tensor.size for x in linears if x.storage.codes.transposed), default=0)
@@ -63,6 +63,9 @@ def estimate(plan: Plan, *, tokens: int, ranks: int, threads: int, max_memory: i
     stored_size = max((x.storage.codes.tensor.size // x.storage.codes.tensor.count for x in linears), default=0)
     working += routed * (1 + stored_size if plan.step(Solve) or not plan.output.target.quantizes_experts else 1)
     working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * batch)
+    if pixels:  # the tower runs in float32, before any block is read
+        tower = sum(tensor.count for name, tensor in plan.source.passed_through.items() if architecture.is_in_tower(name))
+        working += pixels + 4 * tower
     streams, width = 1, hidden
     if plan.step(Solve):  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved
         working += 4 * (2 * weights + 5 * widest**2 + 8 * widest * hidden)
