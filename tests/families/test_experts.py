@@ -113,7 +113,7 @@ def test_optimum_layout_keeps_experts_in_float(family, out, tmp_path):
     assert distance(loaded(fitted)(IDS).logits, model(IDS).logits) < 0.08
     assert distance(rbln_quant.load(fitted)(IDS).logits, model(IDS).logits) < 0.08
 
-    if importlib.util.find_spec("optimum") and family != "qwen3_vl_moe":
+    if importlib.util.find_spec("optimum"):
         assert rbln_quant.compile(fitted, npu=REBEL, dry_run=True)["logit_error"] < 1e-4
 
 

@@ -227,3 +227,14 @@ def test_vllm_rblns_block_kernel_computes_our_weights(kernel_class, out):
     kernel.weight_group_shape = group(out).block_structure
     values = kernel.apply_block_scaled_mm(torch.eye(256), stored[f"{UP}.weight"], None, stored[f"{UP}.weight_scale"]).T
     assert relative(sketch(values), oracle("ct-fp8-block")[f"{UP}.weight"]) < 1e-6
+
+
+def test_vllm_rblns_block_kernel_computes_the_blocks_that_we_round(kernel_class, source, out):
+    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 384, "num_hidden_layers": 1}
+    random_model(source, "qwen3_moe", num_experts=2, num_experts_per_tok=1, **sizes)
+    rbln_quant.quantize(source, out, weights="fp8", layout="vllm")
+    stored, kernel = tensors(out), kernel_class("block_fp8.py", "RBLNW8A16BlockFp8LinearKernel")[0]()
+    kernel.weight_group_shape = read_json(out / "config.json")["quantization_config"]["weight_block_size"]
+    name = LAYER + "mlp.experts.1.up_proj.weight"
+    values = kernel.apply_block_scaled_mm(torch.eye(256), stored[name], None, stored[f"{name}_scale_inv"]).T
+    assert relative(values, tensors(source)[name]) < 0.03
