@@ -10,7 +10,7 @@ import torch
 import transformers
 from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, read_json
 from tiny_models import tiny
-from tiny_vision import VISION_MODELS, tiny_vision
+from tiny_vision import VISION_MODELS, random_vision_model, tiny_vision
 
 import rbln_quant
 from rbln_quant.compiler.rules import memory, rbln_config, resolve
@@ -98,8 +98,9 @@ def test_from_model_with_quantized_activations(name, scheme, tolerance, out):
     assert result["route"] == "from_model" and result["logit_error"] < tolerance
 
 
-def test_a_float_vision_model_takes_the_vendors_loader():
-    result = rbln_quant.compile(model("llava"), npu=ATOM, dry_run=True, batch_size=5, attn_impl="flash_attn")
+def test_a_float_vision_model_takes_the_vendors_loader(source):
+    random_vision_model(source, *VISION_MODELS["llava"][:2], dtype=torch.bfloat16)
+    result = rbln_quant.compile(source, npu=ATOM, dry_run=True, batch_size=5, attn_impl="flash_attn")
     assert result["route"] == "from_pretrained" and result["logit_error"] < 1e-4
     assert "with an image" in result["checked"][-1]
 

@@ -18,14 +18,16 @@ def probe() -> dict[str, Any]:
     return {"version": version, "compiler": importlib.util.find_spec("rebel") is not None}
 
 
-def _export(checkpoint: str, architecture: str, options: dict[str, Any], build: dict[str, Any] | None) -> Any:
+def _export(
+    checkpoint: str, architecture: str, options: dict[str, Any], build: dict[str, Any] | None, **loading: Any
+) -> Any:
     """Through the model's own class: the vendor's Auto classes would run a checkpoint's code."""
     vendor = importlib.import_module("optimum.rbln")
     model_class = getattr(vendor, f"RBLN{architecture}", None)
     if model_class is None:
         raise LookupError(f"this release has no class RBLN{architecture}")
     if build is None:
-        return _from_pretrained(model_class, checkpoint, options)
+        return _from_pretrained(model_class, checkpoint, options, loading)
 
     from .from_model import load
 
@@ -42,14 +44,14 @@ def _export(checkpoint: str, architecture: str, options: dict[str, Any], build: 
     return model_class.from_model(model, rbln_config=options)
 
 
-def _from_pretrained(model_class: Any, checkpoint: str, options: dict[str, Any]) -> Any:
+def _from_pretrained(model_class: Any, checkpoint: str, options: dict[str, Any], loading: dict[str, Any]) -> Any:
     warnings = BufferingHandler(1 << 20)
     logging.getLogger("optimum.rbln").addHandler(warnings)
     load = model_class.get_pytorch_model
 
     def load_strictly(*args: Any, **kwargs: Any) -> Any:
         """The vendor only warns of tensors that it drops, and then compiles for an hour."""
-        model = load(*args, **kwargs)
+        model = load(*args, **kwargs | loading)
         for text in (record.getMessage() for record in warnings.buffer):
             # SDK 0.8 needs one extra weight_scale beside int4 weights.
             if _UNEXPECTED in text and not (text.count("'") == 2 and text.endswith(".weight_scale']")):
@@ -79,6 +81,8 @@ def dry_run(
         importlib.import_module("optimum.rbln.ops")
     operators.register(operators.VENDOR_NAMESPACE)
     float_operators.register()
+    if inputs and "quantization" not in options and int(importlib.metadata.version("transformers").split(".")[0]) >= 5:
+        call["dtype"] = torch.float32  # as in the simulator; a float model would otherwise run in its own dtype
     model = _export(**call, options=options | {"create_runtimes": True})
     if not inputs:
         for graph in model.compiled_models:
