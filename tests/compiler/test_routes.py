@@ -65,7 +65,9 @@ def test_the_vendors_plain_export_fails_on_a_folder_that_it_would_load_wrongly(t
         del config["text_config"]["n_layer"]
 
     calls = [plain_call(edited(folder_of("llava"), tmp_path / "unguarded", config=unguarded), "decoder")]
-    calls += [plain_call(edited(folder_of(name), tmp_path / name, config=bare), "decoder") for name in FROM_MODEL]
+    for name in FROM_MODEL:
+        place = None if name == "text gemma4" else "decoder"  # whose quantized loader fails before the guard is read
+        calls.append(plain_call(edited(folder_of(name), tmp_path / name, config=bare), place))
     calls += [plain_call(folder_of(name), place) for name in ("llava", "qwen2_5_vl") for place in (None, "top")]
     (tmp_path / "calls.json").write_text(json.dumps(calls))
     printed = subprocess.check_output([sys.executable, ROOT / "tests/vendor_plain_export.py", tmp_path / "calls.json"])

@@ -15,7 +15,6 @@ from .blocks import (
 from .config import DecoderConfig, bad_setting
 from .spec import BlockSpec, ModelSpec
 
-
 SENTENCEPIECE_TOKENIZER = "LlamaTokenizer"  # a class with those rules built in, which many byte-level tokenizers name
 
 

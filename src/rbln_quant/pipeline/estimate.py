@@ -64,7 +64,9 @@ def estimate(plan: Plan, *, tokens: int, pixels: int = 0, ranks: int, threads: i
     working += routed * (1 + stored_size if plan.step(Solve) or not plan.output.target.quantizes_experts else 1)
     working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * batch)
     if pixels:  # the tower runs in float32, before any block is read
-        tower = sum(tensor.count for name, tensor in plan.source.passed_through.items() if architecture.is_in_tower(name))
+        tower = sum(
+            tensor.count for name, tensor in plan.source.passed_through.items() if architecture.is_in_tower(name)
+        )
         working += pixels + 4 * tower
     streams, width = 1, hidden
     if plan.step(Solve):  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved

@@ -66,7 +66,9 @@ def run_pipeline(
         job = fingerprint(plan, data and {**data, "ranks": ranks.size, "device": processor.type})
         journal = stack.enter_context(closing(Journal(staging, plan.output, job=job, rank=ranks.rank, watch=watch)))
         tokens, pixels = (samples.tokens, samples.pixels) if samples else (0, 0)
-        needs = estimate(plan, tokens=tokens, pixels=pixels, ranks=ranks.size, threads=thread_count(), max_memory=memory)
+        needs = estimate(
+            plan, tokens=tokens, pixels=pixels, ranks=ranks.size, threads=thread_count(), max_memory=memory
+        )
         if ranks.leads:
             if changed := journal.start(ranks.size):
                 log.warning("Starting afresh: the %s changed since the unfinished run.", " and the ".join(changed))
