@@ -20,7 +20,7 @@ def nested(model_type, text, vision, **more):
     return {"model_type": model_type, "text_config": text, "vision_config": vision, **more}
 
 
-# The widths and the spellings are the published ones. The depths are cut, to save time.
+# Model-written after the published configs, in their spellings. The depths are cut, to save time.
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 QWEN2_VL = sizes(151936, 1536, 8960, 2, 12, 2) | {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "tie_word_embeddings": True}
 QWEN2_VL |= {"sliding_window": 32768, "use_sliding_window": False, "max_window_layers": 28}
@@ -153,6 +153,18 @@ def test_exaones_draft_layer_is_cut_from_layer_types():
     architecture = Architecture(first_release)
     assert "layer_types" in architecture.corrections
     assert behaviour(built(architecture.float_config())) == behaviour(built(PUBLISHED["EXAONE 4.5"]))
+
+
+@pytest.mark.parametrize("name", ["Gemma 4 31B", "Pixtral"])
+def test_a_towers_axial_rope_is_written_as_every_release_reads_it(name):
+    def with_rope(kind):
+        rope = {"rope_parameters": {"rope_type": kind, "rope_theta": 250.0}}
+        return PUBLISHED[name] | {"vision_config": PUBLISHED[name]["vision_config"] | rope}
+
+    written = Architecture(with_rope("axial")).float_config()
+    assert written["vision_config"]["rope_parameters"] == {"rope_type": "default", "rope_theta": 250.0}
+    expected = read(with_rope("default")).vision_config.rope_parameters
+    assert built(written).config.vision_config.rope_parameters == expected
 
 
 def test_nested_configs_lose_what_describes_the_saving_process():

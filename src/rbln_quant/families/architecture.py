@@ -10,7 +10,7 @@ from ..errors import RblnQuantError
 from . import refusals
 from .catalog import FAMILIES
 from .config import DecoderConfig, bad_setting
-from .rope import rope_settings
+from .rope import rope_settings, tower_rope_settings
 from .spec import Adjustment, AttentionSpec, Equivalent, ModelSpec, Relabelling, Role
 
 # They would run a checkpoint's code, or describe the process that saved it.
@@ -169,6 +169,8 @@ class Architecture:
         """The config of this model with an untied head, which transformers 4 and 5 read alike."""
         self.check_equivalent()
         config = _without_removed_keys(self.outer)
+        if isinstance(config.get("vision_config"), dict):
+            config["vision_config"] |= tower_rope_settings(config["vision_config"])
         dtype = config.get("dtype") or config.get("torch_dtype")
         if dtype not in ("bfloat16", "float16", "float32"):
             dtype = "bfloat16"

@@ -32,6 +32,12 @@ def _table(key: str, value: object) -> dict[str, Any]:
     return dict(value) if isinstance(value, dict) else {}
 
 
+def tower_rope_settings(tower: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5.17 saves a tower's RoPE as "axial", which 5.15 rejects. Both read "default" as that same RoPE."""
+    parameters = _table("rope_parameters", tower.get("rope_parameters"))
+    return {"rope_parameters": parameters | {"rope_type": "default"}} if parameters.get("rope_type") == "axial" else {}
+
+
 def rope_settings(config: DecoderConfig) -> dict[str, Any]:
     """The config entries that transformers 4 and 5 read alike."""
     if "rope_theta" not in config.defaults:  # the family has no RoPE, or only transformers 5 has the family
