@@ -12,6 +12,8 @@ TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embed
 TEXT |= {"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}
 HEADS = TEXT | {"head_dim": 16}
 SLIDING = {"sliding_window": 256, "layer_types": ["sliding_attention", "full_attention"]}
+# What the last layer makes of an image never reaches the text after it, so one of each kind comes before.
+FULL_INSIDE = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
 GEMMA4 = HEADS | SLIDING | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 264}
 DELTA = TEXT | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
 DELTA |= {
@@ -93,7 +95,7 @@ VISION_MODELS = {
     ),
     "gemma4": (
         "gemma4",
-        {"text_config": GEMMA4 | {"use_bidirectional_attention": "vision"}}
+        {"text_config": GEMMA4 | FULL_INSIDE | {"use_bidirectional_attention": "vision"}}
         | {"vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4}}
         | {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": 259}
         | {"boi_token_id": START, "eoi_token_id": END},

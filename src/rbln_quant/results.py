@@ -69,6 +69,7 @@ class Manifest(BlockRecord):
     source: Origin
     architecture: NotRequired[str]  # the class that config.json names; 0.1.0 did not say
     route: NotRequired[str | None]  # how the SDK is given the model; None where it is not. 0.1.0 did not say
+    serving_flags: NotRequired[list[str]]  # that `vllm serve` needs for it; likewise
     npu_obstacle: NotRequired[str | None]  # why it runs only in transformers or on a GPU; likewise
     recipe: Settings  # the command, and the fields of JobOptions
     steps: NotRequired[list[Settings]]  # 0.1.0 recorded none

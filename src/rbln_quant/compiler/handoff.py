@@ -78,7 +78,12 @@ def _build(architecture: Architecture, sdk: Optimum, scheme: QuantizationConfig)
     route = sdk.route(architecture)
     if route.name != FROM_MODEL:
         return None
-    return {"dynamic": scheme.dynamic, "split": list(route.split), "guard": route.guard_key}
+    return {
+        "dynamic": scheme.dynamic,
+        "split": list(route.split),
+        "guard": route.guard_key,
+        "causal_full_layers": route.causal_full_layers,
+    }
 
 
 def _choose_sdk(asked: str | None, interpreter: Interpreter, written_for: str | None) -> Optimum:

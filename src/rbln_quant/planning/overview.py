@@ -69,7 +69,7 @@ def _suggest_quantizing(result: Inspection, source: Source, options: JobOptions)
     layouts, dtypes = [options.layout], ["int8", "fp8", "int4"]
     if source.architecture.has_experts and options.sdk == DEFAULT_SDK:
         layouts.append(EXPERTS_LAYOUT)
-        if not target_for(options.sdk, EXPERTS_LAYOUT).npu_obstacle(source.architecture):
+        if not target_for(options.sdk, EXPERTS_LAYOUT).npu_obstacle(source.architecture, "fp8"):
             layouts, dtypes = layouts[::-1], ["fp8", "int8", "int4"]  # the only quantized experts that an NPU runs
     weights = [options.weights] if options.weights else dtypes
     refusals = []

@@ -40,11 +40,11 @@ def serve_command(folder: str, *flags: str) -> str:
 
 def next_command(folder: str, manifest: Manifest) -> str:
     """What takes an output towards the NPU, or to a GPU if no NPU can run it."""
-    target = target_of(manifest)
+    target, flags = target_of(manifest), manifest.get("serving_flags", [])
     if manifest.get("npu_obstacle"):
-        return serve_command(folder) + "    # on a GPU"
+        return serve_command(folder, *flags) + "    # on a GPU"
     if target.compile_obstacle:
-        return serve_command(folder, *target.serve_flags)
+        return serve_command(folder, *target.serve_flags, *flags)
     return compile_command(folder, npu_of(manifest))
 
 

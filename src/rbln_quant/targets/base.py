@@ -78,11 +78,15 @@ class Target(ABC):
         """Why `vllm serve` would not take the result."""
         return None
 
+    def serving_flags(self, architecture: Architecture, scheme: QuantizationConfig) -> list[str]:
+        """What `vllm serve` must be told about this output, wherever it runs."""
+        return []
+
     def route_name(self, architecture: Architecture) -> str | None:
         """The SDK's call by which `compile` hands the model over, if it does."""
         return None
 
-    def npu_obstacle(self, architecture: Architecture) -> str | None:
+    def npu_obstacle(self, architecture: Architecture, weights: str) -> str | None:
         """Why the output runs only in transformers or on a GPU."""
         return None
 

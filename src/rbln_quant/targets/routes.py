@@ -31,6 +31,7 @@ class Route:
     usual_chunk: int | None = None
     only_chunk: Callable[[Architecture], int] | None = None
     prefills_at_once: bool = False  # a prompt is bidirectional, so it must fit one chunk; windows are ignored
+    causal_full_layers: bool = False  # only sliding layers see an image whole, where the vendor lets all layers
     eager_fault: str | None = None  # why only flash attention is right
     cache_obstacle: str | None = None
     obstacle: Callable[[Architecture], str | None] = lambda architecture: None
@@ -110,6 +111,7 @@ NEW_ROUTES = {
         tower_options=_pooled_tower,
         image_tokens=lambda architecture: TowerConfig(architecture).count("default_output_length"),
         cache_obstacle=_FLOAT_CACHE,
+        causal_full_layers=True,
         obstacle=_causal_images,
         guard_key="n_embd",  # this class counts its layers itself
     ),

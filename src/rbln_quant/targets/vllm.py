@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from ..errors import RblnQuantError, some
 from ..families import Architecture, Shape
-from ..scheme import Grid
+from ..scheme import Grid, QuantizationConfig
 from .base import Contents, ProjectionKeys, Target
 from .compressed_tensors import compressed_tensors_config
-from .experts import npu_obstacle, where_experts_run
+from .experts import experts_obstacle, loading_obstacle
 from .npus import npu_named
 
 _GROUP_SIZES = (128, 64)
@@ -73,12 +73,26 @@ class Vllm(Target):
                 way_out = "quantized experts need a REBEL NPU, and without --layout vllm they stay in float"
             raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): {way_out}.")
 
-    def npu_obstacle(self, architecture: Architecture) -> str | None:
-        return npu_obstacle(architecture)
+    def npu_obstacle(self, architecture: Architecture, weights: str) -> str | None:
+        if architecture.sees_images:
+            return "vllm-rbln 0.12.0 has no image encoder on its native path, so such a model needs the default layout"
+        return experts_obstacle(architecture, weights)
+
+    def serving_flags(self, architecture: Architecture, scheme: QuantizationConfig) -> list[str]:
+        is_fp8_method = architecture.has_experts and scheme.weights == "fp8"
+        return ["--kv-cache-dtype", "fp8"] if is_fp8_method and scheme.kv_caches == "fp8" else []
 
     def notes(self, contents: Contents) -> list[str]:
         architecture, config = contents.architecture, contents.architecture.config
-        notes = [*where_experts_run(architecture, contents.grid), *_ragged_block_notes(contents)]
+        notes, unloadable = [], loading_obstacle(architecture)
+        if obstacle := self.npu_obstacle(architecture, contents.grid.dtype):
+            places = (
+                "with vLLM on a GPU, or through `rbln_quant.load`"
+                if unloadable
+                else "in transformers or with vLLM on a GPU"
+            )
+            notes.append(f"This folder runs only {places}, and not on an NPU: {obstacle}.")
+        notes += [*filter(None, [unloadable]), *_ragged_block_notes(contents)]
         if _has_fp8_experts(contents) and contents.scheme.kv_caches == "fp8":
             notes.append("Under quant_method fp8, vLLM uses the KV scales only if it is given --kv-cache-dtype fp8.")
         if architecture.model_type == "qwen2" and config.heads * config.head_dim != config.hidden:

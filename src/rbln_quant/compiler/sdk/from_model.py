@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from optimum.rbln.transformers.models.decoderonly.decoderonly_architecture import AttentionOp, SlidingWindowAttentionOp
 from optimum.rbln.transformers.utils.qlinear import QFloatLinear, QIntLinear
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -59,6 +60,16 @@ def _replace_tags(wrapped: nn.Module, layers: list[Layer], dynamic: bool) -> Non
             placed[number] += rows.tolist()
     if any(sorted(rows) != list(range(len(layer["weight"]))) for rows, layer in zip(placed, layers, strict=True)):
         raise ValueError("this release's wrapper does not split fused layers by rows, as 0.12.0 does")
+
+
+def keep_full_layers_causal() -> None:
+    """The vendor's image phase lets every layer see a whole image. From now on, only sliding layers enter that phase."""
+
+    def set_phase(operator: nn.Module, phase: str) -> None:
+        is_causal = phase == "image_prefill" and not isinstance(operator, SlidingWindowAttentionOp)
+        vars(operator)["phase"] = "prefill" if is_causal else phase
+
+    AttentionOp.phase = property(lambda operator: vars(operator)["phase"], set_phase)
 
 
 def load(

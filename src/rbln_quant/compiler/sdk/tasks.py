@@ -29,8 +29,10 @@ def _export(
     if build is None:
         return _from_pretrained(model_class, checkpoint, options, loading)
 
-    from .from_model import load
+    from .from_model import keep_full_layers_causal, load
 
+    if build.pop("causal_full_layers"):
+        keep_full_layers_causal()
     model, mend = load(checkpoint, architecture, **build)
     wrap = model_class._wrap_model_if_needed
 
