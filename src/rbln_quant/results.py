@@ -127,15 +127,40 @@ class Measures(TypedDict):
     """None where there is no reference, or where the model has no logits."""
 
     tokens: int
+    windows: int
     perplexity: float | None
     reference_perplexity: float | None
     kl: float | None
+    kl_interval: list[float] | None  # 95%, low and high, over the windows; None for a single one
+    kl_percentiles: dict[str, float] | None  # over the tokens
     top1: float | None
     kl_by_source: dict[str, float] | None
 
 
+class Stretch(TypedDict):
+    """Some positions of every window."""
+
+    start: int
+    stop: int
+    kl: float
+    kl_by_source: dict[str, float]
+
+
+class TaskScore(TypedDict):
+    metric: str  # as lm-evaluation-harness names it
+    samples: int
+    accuracy: float
+    stderr: float | None
+    reference_accuracy: float | None
+    reference_stderr: float | None
+
+
 class Scores(Measures):
-    images: Measures | None  # on the answers about images; 0.1.0 had no such key
+    """An evaluation that 0.1.0 saved lacks `windows`, `kl_interval`, `kl_percentiles` and the first five of these."""
+
+    by_position: list[Stretch]
+    images: Measures | None  # on the answers about images
+    tasks: dict[str, TaskScore]
     cosine: float | None
     worst_cosine: float | None
     layers: list[LayerError]
@@ -145,13 +170,49 @@ class Scores(Measures):
 class Evaluation(Scores):
     checkpoint: str
     reference: str | None
-    data: str
+    data: str  # "built-in" for the built-in scoring text
     quantization: Quantization | None
     npu: str | None
     max_kl: float | None
     min_cosine: float | None
     passed: bool
     saved: bool
+
+
+class Candidate(Evaluation):
+    size: int  # on disk
+    weights: int  # bytes on the devices, all together
+    num_devices: int | None  # the fewest of `npu` that hold it; None if it does not run there
+
+
+class Difference(TypedDict):
+    """The first's figure less the second's, paired by window or by question."""
+
+    measure: str  # kl, image_kl, cosine, or a task's name
+    difference: float
+    interval: list[float] | None  # 95%
+    better: str | None  # the checkpoint, or None where they cannot be told apart
+
+
+class Pair(TypedDict):
+    first: str
+    second: str
+    distinguishable: bool  # by the first of the differences, which is the main measure
+    differences: list[Difference]
+
+
+class Comparison(TypedDict):
+    reference: str
+    data: str
+    max_seq_len: int | None  # for which the devices are counted; None for each model's default
+    batch_size: int
+    candidates: list[Candidate]
+    pairs: list[Pair]
+    best: str | None  # the candidate that is measurably closer to the reference than every other
+    verdict: str
+    failures: list[str]  # of the gates
+    passed: bool
+    notes: list[str]
 
 
 class Generation(TypedDict):

@@ -11,7 +11,10 @@ from support import ATOM, edited, float_logits, random_model, read_json, relativ
 import rbln_quant
 from rbln_quant.families import FAMILIES, Architecture
 
-IN_TRANSFORMERS = [name for name in FAMILIES if name != "exaone"]
+# Those that are nested, or have settings of their own, are in test_published_configs.py.
+UNLIKE_LLAMA = ("gemma4_text", "qwen3_5_text", "phi", "opt")
+FLAT = [name for name, family in FAMILIES.items() if not getattr(family, "config_key", None)]
+IN_TRANSFORMERS = [name for name in FLAT if name not in ("exaone", *UNLIKE_LLAMA)]
 SMALL = {"num_hidden_layers": 7, "num_attention_heads": 32, "hidden_size": 256, "num_local_experts": 8}
 VARIANTS = {
     "defaults": {},

@@ -110,6 +110,18 @@ def check_fits(graph: GraphOptions, architecture: Architecture, scheme: Quantiza
         raise RblnQuantError(_too_large(use))
 
 
+def device_counts(architecture: Architecture) -> list[int]:
+    """Those that share out the heads evenly."""
+    heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
+    return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+
+
+def fewest_devices(graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> int | None:
+    """That hold the weights, and the cache for the graph's length and batch size."""
+    counts = device_counts(architecture)
+    return next((n for n in counts if _fits(memory(replace(graph, num_devices=n), architecture, scheme))), None)
+
+
 def _check_model(
     options: GraphOptions, architecture: Architecture, *, scheme: QuantizationConfig | None, sdk: Optimum
 ) -> None:
@@ -120,8 +132,7 @@ def _check_model(
             raise RblnQuantError(obstacle)
         if scheme.kv_caches == "fp8" and any(architecture.windows):
             raise RblnQuantError("The SDK has no fp8 KV cache for a sliding window: convert with --kv-cache fp16.")
-    heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
-    valid = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    heads, kv_heads, valid = architecture.config.heads, architecture.config.kv_heads, device_counts(architecture)
     if (options.num_devices or 1) not in valid:
         raise RblnQuantError(
             f"--num-devices {options.num_devices} cannot share out {heads} heads and {kv_heads} KV heads evenly. "

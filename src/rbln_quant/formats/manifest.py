@@ -12,6 +12,7 @@ from .repository import Folder
 
 MANIFEST = "rbln_quant.json"
 EVALUATION = "rbln_quant_evaluation.json"
+COMPARISON = "rbln_quant_comparison.json"
 FORMAT_VERSION = 1
 
 _FIELDS = {"source": dict, "recipe": dict, "layers": dict, "notes": list, "quantization": dict | None}

@@ -63,7 +63,7 @@ def _replace_tags(wrapped: nn.Module, layers: list[Layer], dynamic: bool) -> Non
 
 
 def keep_full_layers_causal() -> None:
-    """The vendor's image phase lets every layer see a whole image. From now on, only sliding layers enter that phase."""
+    """The vendor's image phase lets every layer see a whole image. After this, only sliding layers enter it."""
 
     def set_phase(operator: nn.Module, phase: str) -> None:
         is_causal = phase == "image_prefill" and not isinstance(operator, SlidingWindowAttentionOp)
