@@ -1,7 +1,8 @@
 """The public functions, one for each command. Heavy imports wait until a function needs them."""
 
-from .checking import evaluate, generate, inspect, load, report
+from .checking import evaluate, generate, inspect, load
 from .compiling import compile
+from .reporting import report
 from .writing import calibrate_scales, convert, quantize
 
 __all__ = ["calibrate_scales", "compile", "convert", "evaluate", "generate", "inspect", "load", "quantize", "report"]

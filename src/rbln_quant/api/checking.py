@@ -1,25 +1,22 @@
-"""The functions that describe, run, score and report on a model."""
+"""The functions that describe, run and score a model."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from ..data.locating import check_data
 from ..errors import RblnQuantError
 from ..formats.checkpoint import Checkpoint
 from ..formats.describe import describe
-from ..formats.files import local_path, write_whole
-from ..formats.manifest import EVALUATION, local_manifest, read_manifest, target_of, write_json
+from ..formats.manifest import EVALUATION, read_manifest, target_of, write_json
 from ..formats.producers import SETTINGS_FILES
-from ..formats.repository import open_repository
 from ..options.adapter import AdapterOptions
-from ..options.commands import EvaluateOptions, GenerateOptions, InspectOptions, LoadOptions, ReportOptions
+from ..options.commands import EvaluateOptions, GenerateOptions, InspectOptions, LoadOptions
 from ..options.declaration import as_flags
 from ..options.groups import HubOptions, JobOptions
 from ..planning.overview import overview
 from ..reporting.card import write_card
-from ..reporting.page import is_report, render, verdict
 from ..reporting.usage import npu_of
-from ..results import Evaluation, Generation, Inspection, Manifest, Report, Scores
+from ..results import Evaluation, Generation, Inspection, Manifest, Scores
 from ..scheme import QuantizationConfig
 from .command import command, open_model
 
@@ -128,23 +125,3 @@ def generate(options: GenerateOptions) -> Generation:
 
     resolve_device(options.device)
     return generate_text(Runnable.as_stored(checkpoint), options)
-
-
-@command(ReportOptions)
-def report(options: ReportOptions) -> Report:
-    """Write one self-contained HTML page on a folder that rbln-quant wrote."""
-    folder, page = local_path(options.checkpoint), local_path(options.output)
-    manifest = local_manifest(folder)
-    if not manifest or not manifest["quantization"]:
-        raise RblnQuantError(
-            f"{options.checkpoint} is not a local folder that convert, quantize or calibrate wrote, so there is "
-            "nothing to report on. `rbln-quant inspect` describes any checkpoint."
-        )
-    if page.exists() and not (options.overwrite or is_report(page)):
-        raise RblnQuantError(f"{page} exists and is not a report. Pass --overwrite, or choose another name.")
-    files = open_repository(folder)
-    evaluation = cast(Evaluation, files.json(EVALUATION)) if files.exists(EVALUATION) else None
-    html = render(str(options.checkpoint), manifest, evaluation)
-    page.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(page, html)
-    return Report(output=str(page), url=page.resolve().as_uri(), verdict=verdict(manifest, evaluation)[1])
