@@ -1,0 +1,38 @@
+"""The built-in scoring text, which must tell nothing of how well a model fits the calibration text."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "src" / "rbln_quant" / "data"
+SECTIONS = (DATA / "scoring.txt").read_text(encoding="utf-8").split("\n=====\n")
+
+
+def runs_of_eight_words(text):
+    words = re.findall(r"\w+", text.lower())
+    return {" ".join(words[start : start + 8]) for start in range(len(words) - 7)}
+
+
+@pytest.mark.parametrize("other", [DATA / "builtin.txt", ROOT / "examples" / "scoring.txt"], ids=["builtin", "example"])
+def test_it_shares_no_run_of_eight_words_with(other):
+    ours, theirs = runs_of_eight_words("\n".join(SECTIONS)), runs_of_eight_words(other.read_text(encoding="utf-8"))
+    assert len(ours) > 1000 and len(theirs) > 1000
+    assert not ours & theirs
+
+
+def test_no_section_repeats_another():
+    seen = set()
+    for section in SECTIONS:
+        runs = runs_of_eight_words(section)
+        assert runs and not runs & seen
+        seen |= runs
+
+
+def test_the_chats_take_turns():
+    chats = [section for section in SECTIONS if section.startswith("User: ")]
+    assert 0 < len(chats) < len(SECTIONS) / 2
+    for chat in chats:
+        speakers = re.findall(r"^(User|Assistant): ", chat, flags=re.MULTILINE)
+        assert speakers == ["User", "Assistant"] * (len(speakers) // 2)
