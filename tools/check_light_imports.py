@@ -16,6 +16,7 @@ with tempfile.TemporaryDirectory() as folder, tarfile.open(CORPUS) as archive:
     archive.extractall(folder, filter="data")
     lines = [["--help"], *([name, "--help"] for name in main.commands)]
     lines += [["inspect", str(config.parent)] for config in sorted(Path(folder).glob("*/config.json"))]
+    lines += [["plan", str(base), "--npu", "RBLN-CR03"] for base in sorted(Path(folder).glob("base-*"))]
     for words in lines:
         result = CliRunner().invoke(main, words, catch_exceptions=False)
         if result.exit_code:

@@ -250,6 +250,39 @@ class Compilation(TypedDict):
     serving_obstacle: str | None  # why vllm-rbln cannot serve the compiled model
 
 
+class Placement(TypedDict):
+    """A model on some devices. Sizes are bytes on each."""
+
+    num_devices: int
+    fits: bool
+    weights: int
+    kv_cache: int
+    max_batch_size: int  # that fits these devices; 0 if not even one sequence does
+    commands: list[str]
+    notes: list[str]
+
+
+class Choice(Placement):
+    quantization: Quantization
+    layout: str
+
+
+class Choices(TypedDict):
+    source: str
+    revision: str | None
+    architecture: str
+    npu: str
+    max_seq_len: int
+    batch_size: int
+    available: int  # bytes on each device
+    candidates: list[Choice]  # the most accurate first
+    unquantized: Placement | None  # None unless the source is a float model that compiles as it is
+    not_offered: list[str]  # why other schemes that the NPU has are refused for this model
+    recommended: Choice | None  # None if nothing fits
+    reason: str
+    notes: list[str]
+
+
 class Report(TypedDict):
     output: str
     url: str

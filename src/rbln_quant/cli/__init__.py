@@ -3,13 +3,14 @@
 import click
 
 from ..version import __version__
-from . import checking, running, writing
+from . import checking, choosing, running, writing
 from .terminal import Commands
 
 
 @click.group(
     cls=Commands,
     commands=[
+        choosing.plan,
         checking.inspect,
         writing.convert,
         writing.quantize,
@@ -31,6 +32,7 @@ def main() -> None:
 
     \b
     Examples:
+      rbln-quant plan meta-llama/Llama-3.1-70B-Instruct --npu RBLN-CA22
       rbln-quant convert someone/model-FP8 -o ready
       rbln-quant quantize HuggingFaceTB/SmolLM2-135M-Instruct -o ready --weights int4
       rbln-quant compile ready -o compiled --npu RBLN-CA22

@@ -138,6 +138,7 @@ def dry_run(
         findings.not_checked.append("the vendor's loader and graph: optimum-rbln is not installed (see --sdk-python)")
     if runnable is None:
         findings.not_checked.append("the logits: the simulator runs only the families that can be quantized")
+        findings.not_checked.append("whether a KV cache fits beside the weights")
     findings.not_checked.append("the closed compiler, and the model on an NPU")
     if runnable is None:
         return findings

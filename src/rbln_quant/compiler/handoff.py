@@ -33,7 +33,7 @@ from ..targets import (
     sdk_for_version,
 )
 from .interpreter import HOW_TO_GET, Export, Interpreter
-from .rules import check_fits, check_passed_on, memory, rbln_config, resolve
+from .rules import check_fits, check_passed_on, check_weights_fit, memory, rbln_config, resolve
 
 COMPILED_FILES = "*.rbln"
 _NOT_REPEATED = ("checkpoint", "output", "npu", "dry_run", "overwrite")  # among the flags for the next command
@@ -131,11 +131,20 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         )
     else:
         check_passed_on(asked, checkpoint.config.get("model_type"))
+        if folder is None:
+            check_weights_fit(asked, sum(tensor.count for tensor in checkpoint.tensors.values()))
+        if folder is None and not interpreter.version:
+            raise SdkError(
+                f"A dry run would check nothing: the simulator cannot run this {class_name}, and {interpreter.python} "
+                "has no optimum-rbln. Install optimum-rbln (a dry run needs no rebel-compiler), or point --sdk-python "
+                "at a Python that has it."
+            )
     if interpreter.version and not interpreter.version.startswith(f"{sdk.sdk}."):
         notes.append(f"optimum-rbln {interpreter.version} has not been tried; the rules of {sdk.sdk} are applied.")
     if folder and not (interpreter.version and interpreter.has_compiler):
         missing = "rebel-compiler" if interpreter.version else "optimum-rbln"
-        raise SdkError(f"{interpreter.python} has no {missing}. {HOW_TO_GET} `compile --dry-run` needs neither.")
+        needs = "neither" if source else "only optimum-rbln"
+        raise SdkError(f"{interpreter.python} has no {missing}. {HOW_TO_GET} `compile --dry-run` needs {needs}.")
 
     checkpoint = checkpoint.download()
     settings = rbln_config(graph, sdk, scheme=scheme, architecture=source.architecture if source else None)

@@ -11,10 +11,11 @@ from ..options.groups import EAGER, FLASH, GraphOptions
 from ..results import DeviceMemory, Settings
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
-from ..targets import DEFAULT_SDK, SDKS, Optimum, Route, check_npu, npu_named
-from ..targets.npus import CHUNK_MULTIPLE, AttentionLimits
+from ..targets import DEFAULT_SDK, SDKS, Optimum, Route, Target, check_npu, npu_named
+from ..targets.npus import CHUNK_MULTIPLE, USUAL_DEVICE_COUNTS, AttentionLimits
 
 _ANY_MODEL = ("npu", "batch_size", "num_devices", "use_attention_mask", "max_seq_len")
+_SDK = SDKS[DEFAULT_SDK]
 
 
 def rbln_config(
@@ -41,27 +42,37 @@ def check_passed_on(options: GraphOptions, model_type: object) -> None:
         )
 
 
-def memory(options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> DeviceMemory:
+def memory(
+    options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None, target: Target = _SDK
+) -> DeviceMemory:
     """Bytes on the first device, which holds any tower, with floats at 16 bits and without the compiler's buffers."""
     devices = options.num_devices or 1
-    quantized, in_float = SDKS[DEFAULT_SDK].layer_weights(architecture)
+    quantized, in_float = target.layer_weights(architecture)
     tables = 1 if architecture.headless else 2
+    in_float += tables * architecture.vocabulary * architecture.hidden
+    in_float += architecture.spec.extra_values(architecture.config)
     weights = quantized * BITS[scheme.weights if scheme else "fp16"] // 8 + 2 * in_float
-    weights += 2 * tables * architecture.vocabulary * architecture.hidden
     tower = 2 * TowerConfig(architecture).weights if architecture.sees_images else 0
     cached = 0
     for attention in architecture.attentions:
-        positions = (attention.window or options.max_seq_len or 0) * (options.batch_size or 1)
+        positions = attention.window or options.max_seq_len or 0
         cached += 2 * positions * math.ceil(attention.kv_heads / devices) * attention.head_dim
+    state = 2 * sum(block.state for block in architecture.blocks) // devices
+    per_sequence = cached * BITS[scheme.kv_caches if scheme else "fp16"] // 8 + state
     return DeviceMemory(
         weights=weights // devices + tower,
-        kv_cache=cached * BITS[scheme.kv_caches if scheme else "fp16"] // 8,
+        kv_cache=per_sequence * (options.batch_size or 1),
         available=npu_named(options.npu).memory,
     )
 
 
-def _fits(use: DeviceMemory) -> bool:
+def fits(use: DeviceMemory) -> bool:
     return use["weights"] + use["kv_cache"] <= use["available"]
+
+
+def largest_batch(use: DeviceMemory, batch_size: int) -> int:
+    """`use` is for `batch_size` sequences."""
+    return max(0, use["available"] - use["weights"]) * batch_size // max(1, use["kv_cache"])
 
 
 def resolve(
@@ -87,15 +98,20 @@ def resolve(
         notes.append(
             f"The tower is compiled for images of {options.max_image_tokens} tokens; --max-image-tokens sets it."
         )
-    if not _fits(use):
-        notes.append(_too_large(use))
+    notes += device_notes(options.num_devices or 1, architecture)
+    if not fits(use):
+        notes.append(_too_large(use, options))
     return options, notes
 
 
-def _too_large(use: DeviceMemory) -> str:
-    way_out = "Raise --num-devices, or lower --batch-size or --max-seq-len."
+def _too_large(use: DeviceMemory, graph: GraphOptions) -> str:
+    way_out = "Raise --num-devices, or lower --max-seq-len."
     if use["weights"] > use["available"]:
         way_out = "Raise --num-devices, or quantize to fewer bits."
+    elif most := largest_batch(use, graph.batch_size or 1):
+        way_out = f"Raise --num-devices, lower --max-seq-len, or lower --batch-size to {most}."
+        if graph.attn_impl == FLASH:
+            way_out += " As it is, the compiler would shrink the cache, and not every sequence could reach its length."
     return (
         f"{format_size(use['weights'])} of weights and {format_size(use['kv_cache'])} of KV cache do not fit a device, "
         f"which has {format_size(use['available'])}. {way_out}"
@@ -103,11 +119,19 @@ def _too_large(use: DeviceMemory) -> str:
 
 
 def check_fits(graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> None:
-    """With flash attention the compiler shrinks the cache to what is free, down to one sequence's."""
-    least = replace(graph, batch_size=1) if graph.attn_impl == FLASH else graph
-    use = memory(least, architecture, scheme)
-    if not _fits(use):
-        raise RblnQuantError(_too_large(use))
+    use = memory(graph, architecture, scheme)
+    if not fits(use):
+        raise RblnQuantError(_too_large(use, graph))
+
+
+def check_weights_fit(graph: GraphOptions, values: int) -> None:
+    """For a float model of which only the number of values is known."""
+    weights, available = 2 * values // (graph.num_devices or 1), npu_named(graph.npu).memory
+    if weights > available:
+        raise RblnQuantError(
+            f"{format_size(weights)} of weights, at 16 bits, do not fit a device, which has {format_size(available)}. "
+            "Raise --num-devices."
+        )
 
 
 def device_counts(architecture: Architecture) -> list[int]:
@@ -116,10 +140,45 @@ def device_counts(architecture: Architecture) -> list[int]:
     return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
 
 
-def fewest_devices(graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> int | None:
+def _uneven_counts(architecture: Architecture) -> list[int]:
+    """Those that suit only the KV heads, as where the vendor puts Qwen2.5-32B's 40 and 8 heads on 16 devices."""
+    heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
+    return [n for n in USUAL_DEVICE_COUNTS if n < heads and heads % n and n % kv_heads == 0]
+
+
+def preferred_counts(architecture: Architecture, target: Target = _SDK) -> list[int]:
+    """Every count that may be used: first those that the vendor itself uses, and each group in rising order."""
+    counts = device_counts(architecture) + (_uneven_counts(architecture) if target.pads_heads else [])
+    return sorted(counts, key=lambda n: (n not in USUAL_DEVICE_COUNTS, n))
+
+
+def fewest_devices(
+    graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None, target: Target = _SDK
+) -> int | None:
     """That hold the weights, and the cache for the graph's length and batch size."""
-    counts = device_counts(architecture)
-    return next((n for n in counts if _fits(memory(replace(graph, num_devices=n), architecture, scheme))), None)
+    counts = preferred_counts(architecture, target)
+    return next((n for n in counts if fits(memory(replace(graph, num_devices=n), architecture, scheme, target))), None)
+
+
+def check_devices(devices: int, architecture: Architecture, target: Target) -> None:
+    valid, config = sorted(preferred_counts(architecture, target)), architecture.config
+    if devices not in valid:
+        raise RblnQuantError(
+            f"--num-devices {devices} cannot share out {config.heads} heads and {config.kv_heads} KV heads evenly. "
+            f"Use {', '.join(map(str, valid))}."
+        )
+
+
+def device_notes(devices: int, architecture: Architecture) -> list[str]:
+    if devices in _uneven_counts(architecture):
+        return [
+            f"{devices} devices do not divide the {architecture.config.heads} heads. The vendor's own examples do "
+            "the same, but what that costs in memory is not known."
+        ]
+    if devices not in USUAL_DEVICE_COUNTS:
+        usual = ", ".join(map(str, USUAL_DEVICE_COUNTS))
+        return [f"The vendor's own examples use only {usual} devices, so the compiler may not take {devices}."]
+    return []
 
 
 def _check_model(
@@ -132,12 +191,7 @@ def _check_model(
             raise RblnQuantError(obstacle)
         if scheme.kv_caches == "fp8" and any(architecture.windows):
             raise RblnQuantError("The SDK has no fp8 KV cache for a sliding window: convert with --kv-cache fp16.")
-    heads, kv_heads, valid = architecture.config.heads, architecture.config.kv_heads, device_counts(architecture)
-    if (options.num_devices or 1) not in valid:
-        raise RblnQuantError(
-            f"--num-devices {options.num_devices} cannot share out {heads} heads and {kv_heads} KV heads evenly. "
-            f"Use {', '.join(map(str, valid))}."
-        )
+    check_devices(options.num_devices or 1, architecture, sdk)
     if options.use_attention_mask and all(architecture.windows):
         raise RblnQuantError("The SDK refuses an attention mask when every layer slides: drop --use-attention-mask.")
 
@@ -165,7 +219,7 @@ def _with_defaults(
         length = min(architecture.context, limits.eager_length)
         if route.prefills_at_once:
             length = min([length, *filter(None, architecture.windows)])
-        while length > 4096 and not _fits(memory(replace(asked, max_seq_len=length), architecture, scheme)):
+        while length > 4096 and not fits(memory(replace(asked, max_seq_len=length), architecture, scheme)):
             length //= 2
         length = max(shortest, length // step * step)
     if flash and not partition:

@@ -119,6 +119,15 @@ class Architecture:
         changed.blocks = [block.with_float_experts() for block in self.blocks]
         return changed
 
+    def with_distinct_blocks(self) -> "Architecture":
+        """One block of each kind, which is all that the choice of a scheme depends on."""
+        changed = copy.copy(self)
+        changed.blocks = []
+        for block in self.blocks:
+            if block not in changed.blocks:
+                changed.blocks.append(block)
+        return changed
+
     def adjustment(self, role: Role) -> Adjustment:
         return self._equivalent.adjustments.get(role, Adjustment())
 

@@ -62,6 +62,14 @@ def _obstacle(config: DecoderConfig) -> str | None:
     return None
 
 
+def _per_layer_values(config: DecoderConfig) -> int:
+    """In the per-layer embeddings' table, and in the projection that is added to them."""
+    if not config.get("hidden_size_per_layer_input"):
+        return 0
+    rows = config.count("vocab_size_per_layer_input", if_null=262144) + config.hidden
+    return rows * config.layers * config.count("hidden_size_per_layer_input")
+
+
 def per_layer_tensors(decoder: str) -> tuple[str, ...]:
     return (f"{decoder}.embed_tokens_per_layer.*", f"{decoder}.per_layer_*")
 
@@ -75,6 +83,7 @@ GEMMA4_TEXT = ModelSpec(
     | {"hidden_size_per_layer_input": 256, "tie_word_embeddings": True},
     block=_block,
     check=_obstacle,
+    extra_values=_per_layer_values,
     bidirectional="vision",
     passes_through=per_layer_tensors("model"),
     token_tables=("*.embed_tokens_per_layer.weight",),

@@ -35,8 +35,9 @@ def _delta_rule(config: DecoderConfig) -> BlockSpec:
         rate: LinearSpec(Role.OTHER, (heads, hidden), in_float=True),
         output: LinearSpec(Role.ATTENTION_OUTPUT, (hidden, values)),
     }
+    kernel = config.count("linear_conv_kernel_dim")
     others = {
-        f"{_MIXER}.conv1d.weight": (mixed, 1, config.count("linear_conv_kernel_dim")),
+        f"{_MIXER}.conv1d.weight": (mixed, 1, kernel),
         f"{_MIXER}.dt_bias": (heads,),
         f"{_MIXER}.A_log": (heads,),
     }
@@ -46,6 +47,7 @@ def _delta_rule(config: DecoderConfig) -> BlockSpec:
         norms={BEFORE_ATTENTION: hidden, f"{_MIXER}.norm": head_dim},
         others=others,
         branches=(Branch(_MIXER, entry, Feed.fixed(output)),),
+        state=(kernel - 1) * mixed + config.count("linear_key_head_dim") * values,
     )
 
 

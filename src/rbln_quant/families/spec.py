@@ -1,5 +1,6 @@
 """The terms in which a family is described. Names inside a block are relative to it, as in `self_attn.q_proj`."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -127,6 +128,7 @@ class BlockSpec:
     branches: tuple[Branch, ...] = ()
     attention: AttentionSpec | None = None
     experts: ExpertsSpec | None = None
+    state: int = 0  # values that a recurrent block keeps for each sequence
 
     def __add__(self, later: "BlockSpec") -> "BlockSpec":
         return BlockSpec(
@@ -136,6 +138,7 @@ class BlockSpec:
             branches=self.branches + later.branches,
             attention=self.attention or later.attention,
             experts=self.experts or later.experts,
+            state=self.state + later.state,
         )
 
     @property
@@ -156,6 +159,15 @@ class BlockSpec:
     def routed(self) -> frozenset[str]:
         """The routed experts' linears, which are too many to hold in float32 together."""
         return frozenset(self.experts.linears if self.experts else ())
+
+    @cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        """How many values the routed experts hold, the other projections, and all the rest."""
+        routed = sum(math.prod(self.linears[name].shape) for name in self.routed)
+        others = [linear for name, linear in self.linears.items() if name not in self.routed]
+        projections = sum(math.prod(linear.shape) for linear in others if not linear.in_float)
+        rest = [*(linear.shape for linear in others if linear.in_float), *self.vectors.values()]
+        return routed, projections, sum(map(math.prod, rest))
 
     def with_float_experts(self) -> "BlockSpec":
         in_float = {name: replace(self.linears[name], in_float=True) for name in self.routed}
@@ -237,6 +249,7 @@ class ModelSpec:
     stream_writers: tuple[str, ...] = ()  # those among them whose rows are the residual stream's channels
     token_tables: tuple[str, ...] = ()  # those with a row for each token, from which the blocks get their arguments
     unused: tuple[str, ...] = ()  # which transformers, too, leaves out
+    extra_values: Callable[[DecoderConfig], int] = lambda config: 0  # in the decoder's tensors that pass through
     auto_class: str = "AutoModelForCausalLM"
     forced_split: str | None = (
         None  # the pattern by which transformers splits this family's text, whatever its files say
@@ -250,6 +263,7 @@ class ModelSpec:
             norm_offset=decoder.norm_offset,
             corrections=decoder.corrections,
             check=decoder.check,
+            extra_values=decoder.extra_values,
         )
 
 

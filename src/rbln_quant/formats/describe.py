@@ -94,7 +94,7 @@ class Source:
 
 
 @contextmanager
-def _malformed_config(checkpoint: Checkpoint) -> Iterator[None]:
+def malformed_config(checkpoint: Checkpoint) -> Iterator[None]:
     """Configs are free-form JSON; a value of the wrong type surfaces as one of these."""
     try:
         yield
@@ -120,12 +120,12 @@ def has_leftover_settings(checkpoint: Checkpoint) -> bool:
 
 
 def identify(checkpoint: Checkpoint) -> Producer:
-    with _malformed_config(checkpoint):
+    with malformed_config(checkpoint):
         return Unquantized({}) if has_leftover_settings(checkpoint) else detect(checkpoint)
 
 
 def describe(checkpoint: Checkpoint) -> Source:
-    with _malformed_config(checkpoint):
+    with malformed_config(checkpoint):
         producer, architecture = identify(checkpoint), _architecture(checkpoint)
         pool = _under_our_names(checkpoint, architecture)
         updates = Updates(checkpoint.adapter, architecture) if checkpoint.adapter else None

@@ -21,6 +21,17 @@ from .weights import check_experts, choose_grid, choose_treatments, unfoldable_p
 
 def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     """Headers and configs decide nearly everything. A local source's scales are read and checked as well."""
+    plan = decide(source, preset, options)
+    source = plan.source
+    if source.checkpoint.local:
+        scales.check_stray_biases(source)
+        scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
+        source.checkpoint.check_companions()
+    return replace(plan, notes=(*plan.notes, *plan_notes(plan)))
+
+
+def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
+    """The scheme and the steps, with no check of the source's files and only the notes on the scheme."""
     target = target_for(options.sdk, options.layout)
     source = as_target_takes(source, target)
     request = Request(source=source, preset=preset, options=options, target=target)
@@ -67,11 +78,7 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
         preset=preset, options=options, effort=effort, output=output, steps=steps, multiplied=frozenset(multiplied)
     )
     _check_data_use(plan)
-    if source.checkpoint.local:
-        scales.check_stray_biases(source)
-        scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
-        source.checkpoint.check_companions()
-    return replace(plan, notes=(*chooser.notes, *plan_notes(plan)))
+    return replace(plan, notes=tuple(chooser.notes))
 
 
 def _transformed(source: Source, steps: tuple[Step, ...]) -> frozenset[str]:

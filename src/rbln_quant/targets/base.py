@@ -38,6 +38,7 @@ class Target(ABC):
     layout: ClassVar[str]  # as --layout names it
     quantizes_activations: ClassVar[bool] = True
     quantizes_experts: ClassVar[bool] = True
+    pads_heads: ClassVar[bool] = False  # whether devices may share the query heads unevenly
     has_ignore_list: ClassVar[bool] = False  # whether a projection may stay in float
     fp8_per_channel: ClassVar[bool] = True
     packs_integers: ClassVar[bool] = False
@@ -92,6 +93,11 @@ class Target(ABC):
 
     def notes(self, contents: Contents) -> list[str]:
         return []
+
+    def layer_weights(self, architecture: Architecture) -> tuple[int, int]:
+        """How many of the blocks' values get quantized, and how many stay in float."""
+        routed, projections, rest = map(sum, zip(*(block.sizes for block in architecture.blocks), strict=True))
+        return (routed + projections, rest) if self.quantizes_experts else (projections, routed + rest)
 
     def projection_keys(self, contents: Contents, name: str, shape: Shape) -> ProjectionKeys:
         grid, (rows, columns) = contents.grid, shape

@@ -7,6 +7,7 @@ from ..errors import RblnQuantError, UsageError
 from ..scheme import QuantizationConfig
 
 CHUNK_MULTIPLE = 64
+USUAL_DEVICE_COUNTS = (1, 2, 4, 8, 16)  # the only ones in the vendor's model zoo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class Npu:
     family: str
     example: str
     fp8: bool
-    memory: int  # bytes of DRAM per device
+    memory: int  # bytes of DRAM per device, less what the system reserves
     limits: AttentionLimits
 
 
@@ -31,7 +32,7 @@ ATOM = Npu(
     family="ATOM",
     example="RBLN-CA22",
     fp8=False,
-    memory=16 << 30,
+    memory=(16 << 30) - (288 << 20),
     limits=AttentionLimits(
         eager_length=32768, partitions=(1024, 32768), default_partition=16384, default_chunk=128, window_and_chunk=32768
     ),
@@ -40,7 +41,7 @@ REBEL = Npu(
     family="REBEL",
     example="RBLN-CR03",
     fp8=True,
-    memory=144 << 30,
+    memory=(144 - 4) << 30,  # 1 GiB on each of four chiplets
     limits=AttentionLimits(
         eager_length=16384, partitions=(1024, 16384), default_partition=8192, default_chunk=512, window_and_chunk=32767
     ),

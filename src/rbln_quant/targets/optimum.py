@@ -1,6 +1,5 @@
 """optimum-rbln, the vendor's SDK: release 0.12, and the older ones. It quantizes every projection with one scheme."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -27,6 +26,7 @@ class Optimum(Target):
 
     layout: ClassVar[str] = "optimum"
     quantizes_experts: ClassVar[bool] = False
+    pads_heads: ClassVar[bool] = True
     device_option: ClassVar[str] = "num_devices"
     expert_families: ClassVar[tuple[str, ...]] = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "mixtral")
 
@@ -93,16 +93,6 @@ class Optimum(Target):
                 "the experts too, and saves about half."
             )
         return notes
-
-    def layer_weights(self, architecture: Architecture) -> tuple[int, int]:
-        """How many of the values in the blocks' matrices get quantized, and how many stay in float."""
-        quantized, total = 0, 0
-        for block in architecture.blocks:
-            routed = set(block.experts.linears) if block.experts else set()
-            sizes = {name: math.prod(linear.shape) for name, linear in block.linears.items()}
-            quantized += sum(sizes[name] for name in block.projections if name not in routed)
-            total += sum(sizes.values())
-        return quantized, total - quantized
 
     def serving_obstacle(self, class_name: str) -> str | None:
         return f"vllm-rbln 0.12.0 does not list {class_name}" if class_name in _NOT_SERVED else None
