@@ -1,8 +1,10 @@
 """The terminal experience."""
 
+import itertools
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -10,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import CORPUS, TEXT, command, edited, process
+from support import CORPUS, TEXT, command, edited
 
+from rbln_quant import progress
 from rbln_quant.cli import main
 
 
@@ -55,9 +58,17 @@ def test_usage_errors(words, cli, out):
     assert cli(*words, CORPUS / "ct-fp8-kv", "-o", out).exit_code == 2
 
 
-def test_progress_shows_on_a_terminal_only(out):
-    words = ["convert", CORPUS / "ct-fp8-kv", "-o", out, "--overwrite"]
-    assert "%|" not in process(*words).stderr
+def test_a_log_file_gets_plain_lines_with_the_time_left(cli, out, monkeypatch):
+    monkeypatch.setattr(progress, "monotonic", itertools.count(step=60).__next__)
+    monkeypatch.setattr(progress, "_running", progress._Running())
+    result = cli("convert", CORPUS / "ct-fp8-kv", "-o", out, "--json")
+    assert json.loads(result.stdout)["output"]
+    assert re.search(r"^Writing: 1 of 4 steps, about 3 min left\.$", result.stderr, re.M)
+    assert b"\r" not in result.stderr_bytes and "%|" not in result.stderr
+
+
+def test_a_terminal_gets_a_bar(out):
+    words = ["convert", CORPUS / "ct-fp8-kv", "-o", out]
     screen, terminal = pty.openpty()
     subprocess.run(
         command(*words), stderr=terminal, check=True, env=os.environ | {"TQDM_NCOLS": "80", "TQDM_NROWS": "24"}

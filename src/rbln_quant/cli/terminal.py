@@ -47,7 +47,7 @@ class Commands(click.Group):
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        handler = _StatusLines()
+        handler, level = _StatusLines(), log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         try:
@@ -60,6 +60,7 @@ class Commands(click.Group):
             ctx.exit(130)
         finally:
             log.removeHandler(handler)
+            log.setLevel(level)
 
 
 def show(result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_json: bool) -> None:

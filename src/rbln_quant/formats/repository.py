@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from ..errors import RblnQuantError
+from ..progress import track
 from .files import local_path
 
 if TYPE_CHECKING:
@@ -207,11 +208,15 @@ class HubRepository(Folder):
     def download(self, files: Iterable[str]) -> Folder:
         from huggingface_hub import hf_hub_download
 
+        wanted = [*files, "config.json"]
+        shards = [file for file in wanted if file.endswith(".safetensors")]
         with hub_errors(self.name):
             # Fetching one file by the name the user gave records which commit that name means, for offline use.
             hf_hub_download(self.name, "config.json", revision=self._asked, cache_dir=self._cache_dir)
-            for file in [*files, "config.json"]:
+            for file in (file for file in wanted if file not in shards):
                 path = hf_hub_download(self.name, file, revision=self.revision, cache_dir=self._cache_dir)
+            for file in track(shards, "Downloading", unit="shard", show=len(shards) > 1):
+                hf_hub_download(self.name, file, revision=self.revision, cache_dir=self._cache_dir)
         return Folder(Path(path).parent, self.name, self.revision)
 
 
