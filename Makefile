@@ -18,7 +18,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps optimum-rbln==0.12.0
+	$(BIN)/pip install --quiet --no-deps optimum-rbln==0.12.0 lm_eval==0.4.13
 	touch $@
 
 .venv-sdk-%/installed:

@@ -24,6 +24,7 @@ class Option:
     aliases: tuple[str, ...] = ()
     argument: bool = False  # positional on the command line
     repeatable: bool = False  # it takes one value or a list of them, and holds a tuple
+    commas: bool = False  # a string may hold several of those values, as in "A,B"
     on_command_line: bool = True
     in_recipes: bool = True
 

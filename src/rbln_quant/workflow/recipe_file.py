@@ -79,6 +79,8 @@ def _checked(table: Settings, keys: Mapping[str, Declared], *, where: str, base:
         if name not in keys:
             raise _unknown(where, written, keys)
         field, subject = keys[name], f"{where}: {written}"
+        if field.option.commas and isinstance(value, str):
+            value = [each.strip() for each in value.split(",")]
         if field.option.repeatable and isinstance(value, list):
             values[name] = [_checked_value(each, field, subject=subject, base=base) for each in value]
         else:
