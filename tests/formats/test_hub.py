@@ -42,6 +42,14 @@ def test_inspect_reads_headers_only(hub):
     assert 0 < sum(hub.served.values()) < 20_000
 
 
+def test_plan_reads_the_config_only(hub):
+    result = json.loads(hub.run("plan", "them/model", "--npu", "RBLN-CA22", "--revision", "v1", "--json").stdout)
+    assert (result["revision"], set(hub.served)) == (COMMIT, {"config.json"})
+    assert hub.run(*shlex.split(result["recommended"]["commands"][0])[1:]).returncode == 0
+    assert "--revision v1" in result["recommended"]["commands"][0]
+    assert "is gated" in hub.run("plan", "them/gated", "--npu", "RBLN-CA22").stderr
+
+
 def test_convert_downloads_only_what_it_needs_and_then_works_offline(hub, out, tmp_path):
     assert hub.run("convert", "them/model", "-o", out).returncode == 0
     assert not hub.served.keys() & {"pytorch_model.bin", "consolidated.safetensors", "recipe.yaml"}

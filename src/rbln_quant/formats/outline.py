@@ -23,8 +23,9 @@ from .stored import Field, Storage
 
 _UNREAD = TensorInfo("", "BF16", ())
 _PLACEHOLDER = "MODEL"
-# How producers' settings name 8-bit floats, once their keys are sorted.
-_FP8 = re.compile(r'fp8|float8|e4m3|"num_bits": 8,[^}]*"type": "float"', re.IGNORECASE)
+# How producers' settings name small floats, and 4 bits.
+_FLOATS = re.compile(r'fp8|float8|e4m3|e5m2|"type": "float"')
+_FOUR_BITS = re.compile(r'fp4|int4|w4|bits": 4')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,8 @@ class Outline:
     def seems_fp8(self) -> bool:
         """Enough to rank schemes by. Only the tensors' headers say for certain."""
         settings = {key: value for key, value in self.producer.settings.items() if "kv" not in key}
-        text = json.dumps(settings, sort_keys=True)
-        return bool(_FP8.search(text)) and not re.search(r'fp4|int4|w4|bits": 4', text, re.IGNORECASE)
+        text = json.dumps(settings).lower()
+        return bool(_FLOATS.search(text)) and not _FOUR_BITS.search(text)
 
     def stand_in(self) -> Source:
         """For the planner to accept or refuse a job on: one block of each kind, with no scales but the weights'."""
