@@ -81,7 +81,7 @@ def test_given_devices(source):
 )
 def test_unusual_device_counts_are_a_last_resort(heads, kv_heads, devices, phrase, source):
     config = LLAMA_70B | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
-    found = rbln_quant.plan(only_config(source, config), npu=ATOM)["unquantized"]
+    found = rbln_quant.plan(only_config(source, config), npu=ATOM, batch_size=4)["unquantized"]
     assert (found["num_devices"], found["fits"]) == (devices, True) and phrase in found["notes"][0]
 
 

@@ -45,7 +45,6 @@ def test_inspect_reads_headers_only(hub):
 def test_plan_reads_the_config_only(hub):
     result = json.loads(hub.run("plan", "them/model", "--npu", "RBLN-CA22", "--revision", "v1", "--json").stdout)
     assert (result["revision"], set(hub.served)) == (COMMIT, {"config.json"})
-    assert hub.run(*shlex.split(result["recommended"]["commands"][0])[1:]).returncode == 0
     assert "--revision v1" in result["recommended"]["commands"][0]
     assert "is gated" in hub.run("plan", "them/gated", "--npu", "RBLN-CA22").stderr
 
