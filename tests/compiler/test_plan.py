@@ -41,7 +41,9 @@ def only_config(folder, config):
 
 def plain(result):
     """The candidates that quantize nothing but the weights."""
-    choices = [c for c in result["candidates"] if c["quantization"]["activations"] == c["quantization"]["kv_caches"] == "fp16"]
+    choices = [
+        c for c in result["candidates"] if c["quantization"]["activations"] == c["quantization"]["kv_caches"] == "fp16"
+    ]
     return {(c["quantization"]["weights"], c["layout"]): c for c in choices}
 
 
