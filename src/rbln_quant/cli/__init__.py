@@ -32,7 +32,7 @@ def main() -> None:
 
     \b
     Examples:
-      rbln-quant plan meta-llama/Llama-3.1-70B-Instruct --npu RBLN-CA22
+      rbln-quant plan someone/model-70B --npu RBLN-CA22
       rbln-quant convert someone/model-FP8 -o ready
       rbln-quant quantize HuggingFaceTB/SmolLM2-135M-Instruct -o ready --weights int4
       rbln-quant compile ready -o compiled --npu RBLN-CA22

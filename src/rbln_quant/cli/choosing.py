@@ -14,7 +14,7 @@ def plan(as_json: bool, **arguments: Any) -> None:
 
     \b
     Examples:
-      rbln-quant plan meta-llama/Llama-3.1-70B-Instruct --npu RBLN-CA22 --max-seq-len 8192 --batch-size 4
+      rbln-quant plan someone/model-70B --npu RBLN-CA22 --max-seq-len 8192 --batch-size 4
       rbln-quant plan ./model/config.json --npu RBLN-CR03 --num-devices 1 --json
     """
     show(api.plan(**arguments), planned, as_json)

@@ -141,7 +141,7 @@ def device_counts(architecture: Architecture) -> list[int]:
 
 
 def _uneven_counts(architecture: Architecture) -> list[int]:
-    """Those that suit only the KV heads, as where the vendor puts Qwen2.5-32B's 40 and 8 heads on 16 devices."""
+    """Those that suit only the KV heads. The vendor's model zoo puts 40 heads and 8 KV heads on 16 devices."""
     heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
     return [n for n in USUAL_DEVICE_COUNTS if n < heads and heads % n and n % kv_heads == 0]
 
