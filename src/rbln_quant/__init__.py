@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api import calibrate_scales, compile, convert, evaluate, generate, inspect, load, plan, quantize, report
+from .api import calibrate_scales, compare, compile, convert, evaluate, generate, inspect, load, plan, quantize, report
 from .errors import RblnQuantError, SdkError, UsageError
 from .scheme import QuantizationConfig
 from .version import __version__
@@ -22,6 +22,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "calibrate_scales",
+    "compare",
     "compile",
     "convert",
     "evaluate",

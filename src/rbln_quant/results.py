@@ -54,6 +54,7 @@ class DataRecord(TypedDict):
     sequences: int
     tokens: int
     sha256: str
+    sketch: NotRequired[str]  # hashes of some runs of its tokens, by which `evaluate` knows the text again
     images: NotRequired[int]
 
 

@@ -24,7 +24,8 @@ def test_arguments_keep_their_places_and_defaults(name):
         found.append(f"{parameter.kind.name} {parameter.name}{default}")
     positional = [entry for entry in RELEASED["functions"][name] if entry.startswith("POSITIONAL")]
     assert found[: len(positional)] == positional
-    assert set(RELEASED["functions"][name]) <= set(found)
+    made_optional = {entry.partition("=")[0] for entry in found}
+    assert set(RELEASED["functions"][name]) <= set(found) | made_optional
     assert all("=" in entry for entry in set(found) - set(RELEASED["functions"][name]))
 
 

@@ -1,13 +1,15 @@
 """The public functions, one for each command. Heavy imports wait until a function needs them."""
 
-from .checking import evaluate, generate, inspect, load
+from .checking import generate, inspect, load
 from .choosing import plan
 from .compiling import compile
 from .reporting import report
+from .scoring import compare, evaluate
 from .writing import calibrate_scales, convert, quantize
 
 __all__ = [
     "calibrate_scales",
+    "compare",
     "compile",
     "convert",
     "evaluate",

@@ -16,6 +16,7 @@ from .terminal import Commands
         writing.quantize,
         writing.calibrate,
         checking.evaluate,
+        checking.compare,
         checking.generate,
         running.compile,
         checking.report,

@@ -4,6 +4,7 @@ from typing import Any
 
 from .. import api
 from ..reporting import summaries
+from ..reporting.comparing import compared
 from .parameters import command_for
 from .terminal import say, show, write
 
@@ -26,11 +27,23 @@ def evaluate(as_json: bool, **arguments: Any) -> None:
 
     \b
     Examples:
-      rbln-quant evaluate ready --data text.txt
+      rbln-quant evaluate ready --reference ./model
       rbln-quant evaluate ready --reference ./model --data text.txt --max-kl 0.1 --save
       rbln-quant evaluate embedder --reference ./embedding-model --data text.txt --min-cosine 0.99
     """
     show(api.evaluate(**arguments), summaries.evaluated, as_json)
+
+
+@command_for(api.compare)
+def compare(as_json: bool, **arguments: Any) -> None:
+    """Score several checkpoints, and say which is better.
+
+    \b
+    Examples:
+      rbln-quant compare int4 int8 --reference ./model --save
+      rbln-quant compare ours someone/model-GPTQ --reference ./model --data text.txt --no-worse
+    """
+    show(api.compare(**arguments), compared, as_json)
 
 
 @command_for(api.generate)

@@ -27,7 +27,7 @@ def _type_of(field: Declared) -> click.ParamType:
 def _parameter(field: Declared) -> click.Parameter:
     option = field.option
     if option.argument:
-        return click.Argument([field.name], type=_type_of(field))
+        return click.Argument([field.name], type=_type_of(field), nargs=-1 if option.repeatable else 1, required=True)
     names = [flag(field.name), *option.aliases, field.name]
     if bool in field.types:
         return click.Option(names, is_flag=True, help=option.help)

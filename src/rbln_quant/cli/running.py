@@ -7,6 +7,7 @@ from click.shell_completion import get_completion_class
 
 from .. import api, workflow
 from ..reporting import summaries
+from ..reporting.recipes import ran
 from .parameters import command_for, json_flag
 from .terminal import show
 
@@ -33,7 +34,7 @@ def run(as_json: bool, **arguments: Any) -> None:
     """
     result = workflow.run(**arguments)
     notes = [f"[{step['step']}] {note}" for step in result["steps"] for note in step["result"].get("notes", [])]
-    show({**result, "notes": notes}, summaries.ran, as_json)
+    show({**result, "notes": notes}, ran, as_json)
 
 
 @click.command(params=[click.Argument(["shell"], type=click.Choice(["bash", "zsh", "fish"])), json_flag()])

@@ -71,4 +71,5 @@ def show(result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_
     say(*json.dumps(result, indent=2).splitlines() if as_json else summary(result))
     if not result.get("passed", True):
         scores: Any = result["steps"][-1]["result"] if "steps" in result else result
-        raise RblnQuantError(f"The evaluation gate failed: {gate_failure(scores)}.")
+        causes = scores["failures"] if "failures" in scores else [gate_failure(scores)]
+        raise RblnQuantError(f"The evaluation gate failed: {'; '.join(causes)}.")

@@ -68,7 +68,7 @@ def _describes_data(file: Path, *, beside_records: bool) -> bool:
     return saved and (file.name == "state.json" or file.match("cache-*.arrow"))
 
 
-def _folder_files(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
+def _folder_files(folder: Path, *, scoring: bool) -> tuple[list[Path], tuple[str, ...]]:
     """The files to read, and a note of those left out."""
     visible = (f for f in sorted(folder.rglob("*")) if not any(p.startswith(".") for p in f.relative_to(folder).parts))
     found = [file for file in visible if file.suffix.lower() in SUFFIXES and file.is_file()]
@@ -77,15 +77,16 @@ def _folder_files(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
     if not files:
         raise RblnQuantError(f"{folder} has no data files. Expected: {', '.join(SUFFIXES)}.")
     splits = {file: _split(file.relative_to(folder)) for file in files}
-    training = [file for file in files if splits[file] == "training"]
-    has_card = (folder / "README.md").exists()
-    if training and (has_card or "held out" in splits.values()):
-        files = training
+    training, held_out = ([file for file in files if splits[file] == split] for split in ("training", "held out"))
+    what = "rows"
+    if scoring and training and held_out:
+        files, what = held_out, "held-out rows"
+    elif training and (held_out or (folder / "README.md").exists()):
+        files, what = training, "training rows"
     left_out = sorted(set(found) - set(files))
     if not left_out:
         return files, ()
     read, unread = (some(str(file.relative_to(folder)) for file in group) for group in (files, left_out))
-    what = "training rows" if files == training else "rows"
     return files, (f"Only the {what} of {folder} were read ({read}), not {unread}. Give --data a file to choose.",)
 
 
@@ -93,7 +94,7 @@ def locate(data: str, column: str | None, hub: HubOptions, *, scoring: bool = Fa
     """For `scoring`, a single file of no other known kind is plain text, and is taken exactly as it is."""
     path, notes = local_path(data), tuple[str, ...]()
     if path.is_dir():
-        files, notes = _folder_files(path)
+        files, notes = _folder_files(path, scoring=scoring)
     elif path.is_file():
         if path.suffix.lower() not in SUFFIXES and not scoring:
             raise RblnQuantError(f"{path} is not a known kind of data file. Expected: {', '.join(SUFFIXES)}.")

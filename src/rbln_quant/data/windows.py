@@ -20,9 +20,10 @@ from .chats import Chat, UnusableChat
 from .columns import Record
 from .encoding import Encoder
 from .locating import Located, locate
+from .overlap import BUILT_IN, sketch
 from .pictured import Pictured
 from .processor import ImageEncoder
-from .records import held_records, runs, text_length
+from .records import Held, held_records, runs, text_length
 from .tokenizer import load_tokenizer
 from .variety import check_variety
 
@@ -62,6 +63,10 @@ class Samples:
         return sum(map(len, self.sequences)) + sum(sequence.ids.numel() for sequence in self.pictured)
 
     @property
+    def token_ids(self) -> list[list[int]]:
+        return [*self.sequences, *(sequence.ids[0].tolist() for sequence in self.pictured)]
+
+    @property
     def pixels(self) -> int:
         """In bytes."""
         return sum(values.nbytes for sequence in self.pictured for values in sequence.image.values())
@@ -78,6 +83,7 @@ class Samples:
             digest.update(sequence.digest())
         count = len(self.sequences) + len(self.pictured)
         record = DataRecord(data=self.origin, sequences=count, tokens=self.tokens, sha256=digest.hexdigest())
+        record["sketch"] = sketch(self.token_ids)
         if self.pictured:
             record["images"] = sum(sequence.images for sequence in self.pictured)
         return record
@@ -103,9 +109,9 @@ def _with_drawn_pictures(samples: Samples, source: Source, *, length: int, count
     return replace(samples, notes=(*samples.notes, f"Calibrated on text alone, without the built-in pictures. {cause}"))
 
 
-def _builtin_records(tokenizer: Any) -> list[Record]:
-    """Sections of builtin.txt. One whose paragraphs open with `User:` and `Assistant:` is a conversation."""
-    text, records = (resources.files(__package__) / "builtin.txt").read_text("utf-8"), []
+def _builtin_records(tokenizer: Any, file: str = "builtin.txt") -> list[Record]:
+    """The file's sections. One whose paragraphs open with `User:` and `Assistant:` is a conversation."""
+    text, records = (resources.files(__package__) / file).read_text("utf-8"), []
     for section in text.strip().split("\n=====\n"):
         if section.startswith("User: ") and tokenizer.chat_template:
             turns = (turn.split("\nAssistant: ") for turn in f"\n{section}".split("\nUser: ")[1:])
@@ -192,7 +198,7 @@ def _pictured_share(chats: int, text_windows: float, count: int) -> int:
 
 def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
     """The text sequences to choose from, and the chosen chats with images."""
-    origin = located.name if located else "built-in"
+    origin = located.name if located else BUILT_IN
     held = held_records(located) if located else None
     encoder = Encoder(None, origin, source)
     if located and not held:
@@ -253,16 +259,23 @@ def load_samples(source: Source, options: CalibrationOptions, effort: str, *, hu
     return samples
 
 
+def _builtin_scoring_text(tokenizer: Any) -> Held:
+    records = _builtin_records(tokenizer, "scoring.txt")
+    return Held([replace(each, value=f"{each.value}\n\n") if each.kind == "text" else each for each in records])
+
+
 def scoring_windows(
-    located: Located, tokenizer: Any, *, length: int, count: int, source: Source | None = None
+    located: Located | None, tokenizer: Any, *, length: int, count: int, source: Source | None = None
 ) -> Samples:
     """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used.
 
-    If `source` sees images, so are up to `count` of the chats that have some.
+    If `source` sees images, so are up to `count` of the chats that have some. None stands for the built-in text.
     """
-    encoder, held = Encoder(tokenizer, located.name, source), held_records(located)
+    name, held = (located.name, held_records(located)) if located else (BUILT_IN, _builtin_scoring_text(tokenizer))
+    encoder = Encoder(tokenizer, name, source)
     groups: Iterable[list[Record]]
     if held is None:
+        assert located
         groups = runs(located, count=count, characters=length * _RUN_CHARACTERS_PER_TOKEN)
         limit = length * _CHARACTERS_PER_TOKEN
     else:
@@ -276,13 +289,13 @@ def scoring_windows(
         windows += [ids[start : start + length] for start in starts]
         tokens += len(ids)
     pictured = encoder.pictured(spread(chats, count), length)
-    notes = located.notes + encoder.notes()
+    notes = (located.notes if located else ()) + encoder.notes()
     if pictured and tokens and not windows:
         notes += (f"The {tokens} tokens of text without images were not scored: a window takes {length}.",)
     if not windows and not pictured:
         way_out = f", or lower --seq-len to {tokens}" if 2 <= tokens < length else ""
         raise RblnQuantError(
-            f"{located.name} is too little text: {tokens} tokens, for windows of {length}. Give more{way_out}."
+            f"{name} is too little text: {tokens} tokens, for windows of {length}. Give more with --data{way_out}."
         )
     exhausted = held is not None and held.complete and max(len(windows), len(chats)) <= count
-    return Samples(located.name, spread(windows, count), exhausted=exhausted, notes=notes, pictured=pictured)
+    return Samples(name, spread(windows, count), exhausted=exhausted, notes=notes, pictured=pictured)

@@ -1,156 +1,191 @@
-"""From a checkpoint, its reference and a text to the scores that suit the model: logits', embeddings', or both."""
+"""From checkpoints, their reference and a text to the scores that suit them: logits', embeddings', and tasks'."""
 
-import math
 import tempfile
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..data.locating import locate
-from ..data.tokenizer import added_tokens, load_tokenizer
-from ..data.windows import Samples, batched, scoring_windows
+from ..data.overlap import overlap_warning
+from ..data.windows import Samples
 from ..errors import RblnQuantError, some
 from ..formats.describe import Source
+from ..formats.manifest import read_manifest
 from ..formats.plausibility import check_plausible
-from ..options.commands import EvaluateOptions
-from ..options.groups import DEFAULT_SEQ_LEN, HubOptions
-from ..results import Measures, Scores
+from ..formats.sentence_modules import SentenceModules
+from ..options.groups import HubOptions
+from ..options.scoring import ScoringOptions
+from ..progress import track
+from ..results import Scores, TaskScore
+from ..runtime.attention import CAPPED
 from ..runtime.device import resolve_device
 from ..runtime.loading import Runnable
+from ..runtime.runner import Runner
 from ..runtime.states import Store
 from .embeddings import cosines
-from .logits import REFERENCE, token_means
-from .streams import Streams, added, run_streams
+from .samples import Batch, load_scored, passes, shared_tokenizer
+from .streams import Subject, run_streams
+from .tally import Tally, no_measures, not_finite
+
+if TYPE_CHECKING:
+    from .tasks import Outcome
 
 _KEEP_THE_COSINE = ("Transformer", "Pooling", "Normalize")  # sentence-transformers' modules that are accounted for
 
 
-def _check_comparable(models: list[Source], options: EvaluateOptions) -> None:
-    ours, theirs = models[0].architecture, models[-1].architecture
-    embeds = any(model.embeds for model in models)
+@dataclass
+class Observed:
+    """One model's figures for each window and question, in the same order for every model, so that they pair up."""
+
+    subject: Subject
+    modules: SentenceModules | None  # if its embeddings are compared
+    text: Tally
+    images: Tally
+    cosines: list[Tensor] = field(default_factory=list)
+    tasks: dict[str, "Outcome"] = field(default_factory=dict)
+
+
+def _check_comparable(model: Source, reference: Source | None, options: ScoringOptions) -> None:
+    name, ours, theirs = model.checkpoint.folder.name, model.architecture, (reference or model).architecture
+    embeds = model.embeds or (reference or model).embeds
     if theirs.vocabulary != ours.vocabulary or (embeds and theirs.hidden != ours.hidden):
         raise RblnQuantError(
-            f"The reference has {theirs.vocabulary} tokens and {theirs.hidden} channels, and the checkpoint "
+            f"The reference has {theirs.vocabulary} tokens and {theirs.hidden} channels, and {name} "
             f"{ours.vocabulary} and {ours.hidden}, so they are different models. "
             "Give the checkpoint's own source as --reference."
         )
-    if ours.headless and len(models) == 1:
+    if ours.headless and reference is None:
         raise RblnQuantError(
-            f"{options.checkpoint} is a {ours.class_name}, which has no logits and so no perplexity. "
+            f"{name} is a {ours.class_name}, which has no logits and so no perplexity. "
             "Give its source as --reference, to compare their embeddings."
         )
     if options.max_kl is not None and (ours.headless or theirs.headless):
         raise RblnQuantError("An embedding model has no logits to measure KL on: use --min-cosine, not --max-kl.")
+    if options.tasks and (ours.headless or theirs.headless):
+        raise RblnQuantError("An embedding model has no logits to answer questions with: drop --tasks.")
     if options.min_cosine is not None and not embeds:
-        raise RblnQuantError(f"{options.checkpoint} is not an embedding model: use --max-kl, not --min-cosine.")
+        raise RblnQuantError(f"{name} is not an embedding model: use --max-kl, not --min-cosine.")
 
 
-def _samples(models: list[Source], options: EvaluateOptions, *, with_special_tokens: bool) -> Samples:
-    """An embedding model may pool the end token that its tokenizer adds, so its windows have the special tokens."""
-    architecture, data = models[0].architecture, str(options.data)
-    try:
-        tokenizer = load_tokenizer(models[0])
-    except RblnQuantError:
-        tokenizer = load_tokenizer(models[-1])
-    opening, closing = added_tokens(tokenizer) if with_special_tokens else ([], [])
-    length = options.seq_len or min(DEFAULT_SEQ_LEN, architecture.context)
-    length = max(1, length - len(opening) - len(closing))
-    located = locate(data, options.data_column, options.part(HubOptions), scoring=True)
-    samples = scoring_windows(located, tokenizer, length=length, count=options.samples, source=models[0])
-    windows = samples.sequences
-    if not all(0 <= token < architecture.vocabulary for window in windows for token in window):
-        raise RblnQuantError(
-            f"{data} has token ids outside the model's {architecture.vocabulary}. Tokenize it for this model."
-        )
-    return _answered(replace(samples, sequences=[opening + window + closing for window in windows]))
+def _pooling(model: Source, reference: Source | None) -> SentenceModules | None:
+    if reference is None or not (model.embeds or reference.embeds):
+        return None
+    own = model.checkpoint.sentence_modules
+    return own if own.pooling else reference.checkpoint.sentence_modules
 
 
-def _answered(samples: Samples) -> Samples:
-    """Of a chat with images only the answers are scored."""
-    answered = tuple(each for each in samples.pictured if each.answers[1:].any())
-    if len(answered) == len(samples.pictured):
-        return samples
-    if not answered and not samples.sequences:
-        raise RblnQuantError(f"No chat in {samples.origin} has an answer to score. Add the assistant's messages.")
-    note = f"{len(samples.pictured) - len(answered)} chats with images were not scored, as they have no answer."
-    return replace(samples, pictured=answered, notes=(*samples.notes, note))
-
-
-def _not_finite(what: str) -> RblnQuantError:
-    return RblnQuantError(f"The {what} are not finite on this text. Check the checkpoint's scales and the reference.")
-
-
-def _measures(streams: Streams, targets: dict[int, Tensor]) -> Measures:
-    means = token_means(streams, targets)
-    if not all(math.isfinite(mean.loss + mean.kl) for mean in means.values()):
-        raise _not_finite("logits")
-    perplexities = {name: float(torch.tensor(mean.loss, dtype=torch.float64).exp()) for name, mean in means.items()}
-    whole, compared = list(streams.parts)[-1], streams.reference is not None
-    return Measures(
-        tokens=sum(int((ids >= 0).sum()) for ids in targets.values()),
-        perplexity=perplexities[whole],
-        reference_perplexity=perplexities.get(REFERENCE),
-        kl=max(0.0, means[whole].kl) if compared else None,
-        top1=means[whole].top1 if compared else None,
-        kl_by_source=added({part: means[part].kl for part in streams.parts}) if compared else None,
-    )
-
-
-def _score_logits(scores: Scores, streams: Streams, samples: Samples) -> None:
-    """The main figures are the text's, or the answers' about images if there is nothing else."""
-    text = dict(enumerate(batched(samples.sequences)))
-    answers = {len(text) + n: each.ids.where(each.answers, -1) for n, each in enumerate(samples.pictured)}
-    if answers:
-        scores["images"] = images = _measures(streams, answers)
-        scores.update(images)
-    if text:
-        scores.update(_measures(streams, text))
-
-
-def _score_embeddings(scores: Scores, streams: Streams, models: list[Source]) -> None:
-    assert streams.reference
-    modules = models[0].checkpoint.sentence_modules
+def _pooling_notes(modules: SentenceModules) -> list[str]:
+    notes = []
     if not modules.pooling:
-        modules = models[-1].checkpoint.sentence_modules
-    if not modules.pooling:
-        scores["notes"].append("No sentence-transformers file says how to pool, so the last token is the embedding.")
+        notes.append("No sentence-transformers file says how to pool, so the last token is the embedding.")
     if later := [kind for kind in modules.kinds if kind not in _KEEP_THE_COSINE]:
-        scores["notes"].append(f"The cosine is of the pooled embeddings, before these modules: {some(later)}.")
-    found = cosines(streams.whole, streams.reference, modules.pooling or ["lasttoken"])
-    if not found.isfinite().all():
-        raise _not_finite("embeddings")
-    scores["cosine"], scores["worst_cosine"] = float(found.mean()), float(found.min())
+        notes.append(f"The cosine is of the pooled embeddings, before these modules: {some(later)}.")
+    return notes
+
+
+def _observe(
+    observed: list[Observed], reference: Runner | None, batches: list[Batch], *, store: Store, has_logits: bool
+) -> None:
+    """One pass. A model's head is in memory only while that model is scored."""
+    ours, theirs = run_streams([each.subject for each in observed], reference, [b.inputs for b in batches], store)
+    for each, parts in zip(observed, ours, strict=True):
+        for number, batch in enumerate(track(batches, "Scoring", unit="step") if has_logits else ()):
+            (each.images if batch.has_images else each.text).add(parts, theirs, number, batch.targets)
+        if each.modules and theirs:
+            each.cosines.append(cosines(list(parts.values())[-1], theirs, each.modules.pooling or ["lasttoken"]))
+        each.subject.runner.release_head()
+        for stream in parts.values():
+            stream.states.clear()
+    if theirs:
+        theirs.runner.release_head()
+        theirs.states.clear()
+
+
+def _task_scores(ours: dict[str, "Outcome"], theirs: dict[str, "Outcome"]) -> dict[str, TaskScore]:
+    return {
+        name: TaskScore(
+            metric=outcome.metric,
+            samples=len(outcome.by_question),
+            accuracy=outcome.accuracy,
+            stderr=outcome.stderr,
+            reference_accuracy=theirs[name].accuracy if theirs else None,
+            reference_stderr=theirs[name].stderr if theirs else None,
+        )
+        for name, outcome in ours.items()
+    }
+
+
+def _scores(observed: Observed, samples: Samples, reference_tasks: dict[str, "Outcome"]) -> Scores:
+    """The main figures are the text's, or the answers' about images if there is nothing else."""
+    images = observed.images.measures() if observed.images.tokens else None
+    main = observed.text.measures() if observed.text.tokens else images
+    scores = Scores(
+        **main or no_measures(samples.tokens, len(samples.sequences)),
+        by_position=observed.text.by_position(),
+        images=images,
+        tasks=_task_scores(observed.tasks, reference_tasks),
+        cosine=None,
+        worst_cosine=None,
+        layers=observed.subject.layers(),
+        notes=list(samples.notes),
+    )
+    if observed.modules:
+        found = torch.cat(observed.cosines)
+        if not found.isfinite().all():
+            raise not_finite("embeddings")
+        scores["cosine"], scores["worst_cosine"] = float(found.mean()), float(found.min())
+        scores["notes"] += _pooling_notes(observed.modules)
+    return scores
+
+
+def _warnings(model: Source, samples: Samples) -> list[str]:
+    manifest = read_manifest(model.checkpoint.folder)
+    runs: list[Any] = [manifest, *manifest.get("history", [])] if manifest else []
+    found = (
+        overlap_warning(run["calibration"], samples.origin, samples.token_ids) for run in runs if run.get("calibration")
+    )
+    return [warning for warning in found if warning][:1]
 
 
 @torch.no_grad()
-def score(model: Runnable, reference: Source | None, options: EvaluateOptions) -> Scores:
-    models = [model.source, reference] if reference else [model.source]
-    _check_comparable(models, options)
+def score(
+    models: Sequence[Runnable], reference: Source | None, options: ScoringOptions
+) -> list[tuple[Scores, Observed]]:
+    """The reference runs once, in float32 with its weights decoded exactly, and no activation or KV rounding."""
+    sources = [model.source for model in models]
+    for source in sources:
+        _check_comparable(source, reference, options)
+    everything, device = [*sources, reference] if reference else sources, resolve_device(options.device)
+    has_logits = not any(source.architecture.headless for source in everything)
+    tokenizer = shared_tokenizer(everything)
+    samples = load_scored(everything, tokenizer, options, embeds=not has_logits)
+    if options.tasks:
+        from .tasks import load_tasks, run_tasks
+
+        tasks = load_tasks(options, options.part(HubOptions))
     suspect = check_plausible(reference) if reference else []
-    has_logits = not any(source.architecture.headless for source in models)
-    samples = _samples(models, options, with_special_tokens=not has_logits)
-    batches = samples.batches()
-    with tempfile.TemporaryDirectory(prefix="rbln-quant-") as folder:
-        store = Store(Path(folder), options.memory, resolve_device(options.device))
-        streams = run_streams(model, reference, batches=batches, store=store)
-        scores = Scores(
-            tokens=samples.tokens,
-            perplexity=None,
-            reference_perplexity=None,
-            kl=None,
-            top1=None,
-            kl_by_source=None,
-            images=None,
-            cosine=None,
-            worst_cosine=None,
-            layers=streams.layers,
-            notes=list(samples.notes),
+
+    observed = []
+    for model in models:
+        subject = Subject(model, reference, device)
+        observed.append(
+            Observed(subject, _pooling(model.source, reference), Tally(subject.parts), Tally(subject.parts))
         )
-        if has_logits:
-            _score_logits(scores, streams, samples)
-        if reference and any(source.embeds for source in models):
-            _score_embeddings(scores, streams, models)
-    scores["notes"] += suspect
-    return scores
+    runner, every_pass = Runner(reference, device, CAPPED) if reference else None, passes(samples)
+    with tempfile.TemporaryDirectory(prefix="rbln-quant-") as folder:
+        store = Store(Path(folder), options.memory, device)
+        for batches in track(every_pass, "Evaluating", unit="step", show=len(every_pass) > 1):
+            _observe(observed, runner, batches, store=store, has_logits=has_logits)
+
+    theirs: dict[str, Outcome] = {}
+    if options.tasks:
+        theirs = run_tasks(tasks, Runnable.in_float(reference), tokenizer, device) if reference else {}
+        for each, model in zip(observed, models, strict=True):
+            each.tasks = run_tasks(tasks, model, tokenizer, device)
+    results = [(_scores(each, samples, theirs), each) for each in observed]
+    for (scores, _), source in zip(results, sources, strict=True):
+        scores["notes"] = [*_warnings(source, samples), *scores["notes"], *suspect]
+    return results

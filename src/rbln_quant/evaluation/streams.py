@@ -1,6 +1,7 @@
 """Take the scored text through the blocks: once for the reference, and once for each kind of rounding."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,7 +14,6 @@ from ..formats.describe import Source
 from ..progress import track
 from ..quant.matmul import product
 from ..results import LayerError, significant
-from ..runtime.attention import CAPPED
 from ..runtime.block import Block
 from ..runtime.loading import Runnable
 from ..runtime.reading import read_float_block
@@ -33,18 +33,6 @@ class Stream:
         module = self.runner.build(block, dynamic=dynamic)
         for batch, hidden in enumerate(self.states):
             self.states[batch] = self.runner.run(module, block.index, hidden, batch)
-
-
-@dataclass(frozen=True)
-class Streams:
-    # By kind of rounding. Each has its own kind and those before it, so the last is the whole checkpoint.
-    parts: dict[str, Stream]
-    reference: Stream | None
-    layers: list[LayerError]
-
-    @property
-    def whole(self) -> Stream:
-        return list(self.parts.values())[-1]
 
 
 def added(totals: dict[str, float]) -> dict[str, float]:
@@ -74,14 +62,48 @@ def _rotation_back(source: Source, reference: Source) -> Tensor | None:
     return (left @ right).float()
 
 
-def _distance(stream: Stream, reference: Stream, rotation: Tensor | None) -> float:
-    """Each token's relative error, averaged, so that a few tokens with huge activations do not decide it."""
-    errors = []
+def _distances(stream: Stream, reference: Stream, rotation: Tensor | None) -> float:
+    """The sum of each token's relative error, so that a few tokens with huge activations do not decide it."""
+    total = 0.0
     for ours, theirs in zip(stream.states, reference.states, strict=True):
         if rotation is not None:
             ours = product(ours, rotation.to(ours.device))
-        errors.append(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)).flatten())
-    return significant(float(torch.cat(errors).mean()))
+        total += float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)).sum())
+    return total
+
+
+class Subject:
+    """A model that is scored, and how far its hidden states have been from the reference's."""
+
+    def __init__(self, model: Runnable, reference: Source | None, device: torch.device) -> None:
+        self.model = model
+        self.runner = Runner(model.source, device)
+        self.parts = _kinds_of_rounding(model)  # each has those before it too, so the last is the whole checkpoint
+        ours, theirs = model.source.architecture, reference.architecture if reference else None
+        self._alike = theirs is not None and (len(theirs.blocks), theirs.hidden) == (len(ours.blocks), ours.hidden)
+        self._rotation = _rotation_back(model.source, reference) if reference and self._alike else None
+        self._distances = [dict.fromkeys(self.parts, 0.0) for _ in ours.blocks]
+        self._tokens = 0
+
+    def start(self, batches: list[Inputs], store: Store) -> dict[str, Stream]:
+        self._tokens += sum(inputs["input_ids"].numel() for inputs in batches)
+        embedded = States(store, self.runner.embed(batches))
+        streams = {part: Stream(self.runner, States(store, embedded)) for part in self.parts[1:]}
+        return {self.parts[0]: Stream(self.runner, embedded), **streams}
+
+    def advance(self, streams: dict[str, Stream], index: int, reference: Stream | None) -> None:
+        if index < len(self._distances):
+            _advance_parts(streams, self.model.block(index), dynamic=self.model.dynamic)
+        if reference and self._alike and index < len(self._distances):
+            for part, stream in streams.items():
+                self._distances[index][part] += _distances(stream, reference, self._rotation)
+
+    def layers(self) -> list[LayerError]:
+        found = []
+        for index, sums in enumerate(self._distances if self._alike else ()):
+            errors = {part: significant(total / self._tokens) for part, total in sums.items()}
+            found.append(LayerError(layer=index, error=errors[self.parts[-1]], error_by_source=added(errors)))
+        return found
 
 
 def _advance_parts(parts: dict[str, Stream], block: Block, *, dynamic: bool) -> None:
@@ -96,26 +118,17 @@ def _advance_parts(parts: dict[str, Stream], block: Block, *, dynamic: bool) -> 
     parts["weights"].advance(block)
 
 
-def run_streams(model: Runnable, reference: Source | None, *, batches: list[Inputs], store: Store) -> Streams:
-    """`reference` runs in float32 with its weights decoded exactly, and no activation or KV rounding."""
-    source, runner = model.source, Runner(model.source, store.device)
-    first, *others = _kinds_of_rounding(model)
-    parts = {first: Stream(runner, States(store, runner.embed(batches)))}
-    parts |= {kind: Stream(runner, States(store, parts[first].states)) for kind in others}
-    theirs, their_depth, alike, rotation = None, 0, False, None
-    if reference:
-        their_runner, their_depth = Runner(reference, store.device, CAPPED), len(reference.blocks)
-        theirs = Stream(their_runner, States(store, their_runner.embed(batches)))
-        alike = their_depth == len(source.blocks) and reference.architecture.hidden == source.architecture.hidden
-        rotation = _rotation_back(source, reference) if alike else None
-
-    layers = []
-    for index in track(range(max(len(source.blocks), their_depth)), "Evaluating"):
-        if reference and theirs and index < their_depth:
-            theirs.advance(read_float_block(reference, index))
-        if index < len(source.blocks):
-            _advance_parts(parts, model.block(index), dynamic=model.dynamic)
-        if theirs and alike:
-            errors = {kind: _distance(stream, theirs, rotation) for kind, stream in parts.items()}
-            layers.append(LayerError(layer=index, error=list(errors.values())[-1], error_by_source=added(errors)))
-    return Streams(parts, theirs, layers)
+def run_streams(
+    subjects: Sequence[Subject], reference: Runner | None, batches: list[Inputs], store: Store
+) -> tuple[list[dict[str, Stream]], Stream | None]:
+    """Every model takes each block in turn, so that the reference's states serve them all."""
+    ours = [subject.start(batches, store) for subject in subjects]
+    theirs = Stream(reference, States(store, reference.embed(batches))) if reference else None
+    their_depth = len(reference.source.blocks) if reference else 0
+    depth = max(their_depth, *(len(subject.model.source.blocks) for subject in subjects))
+    for index in track(range(depth), "Running the layers"):
+        if theirs and index < their_depth:
+            theirs.advance(read_float_block(theirs.runner.source, index))
+        for subject, streams in zip(subjects, ours, strict=True):
+            subject.advance(streams, index, theirs)
+    return ours, theirs

@@ -12,7 +12,6 @@ from ..targets import SDKS
 from .adapter import AdapterOptions
 from .declaration import Option, Options
 from .groups import (
-    DATA_COLUMN,
     MODEL,
     CalibrationOptions,
     DeviceOption,
@@ -26,7 +25,6 @@ from .groups import (
     PublishOptions,
     SchemeOptions,
     SeedOption,
-    WindowOption,
 )
 
 
@@ -67,39 +65,6 @@ class LoadOptions(HubOptions, AdapterOptions):
     _: KW_ONLY
     layers: Annotated[int | None, Option("Load only this many, from the first.", least=1)] = None
     quantization: Annotated[QuantizationConfig | dict[str, Any] | None, Option("The scheme to convert to.")] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoringOptions(WindowOption):
-    data: Annotated[PathLike, Option("Text to score; not the text used for calibration.", path="path")]
-    data_column: Annotated[str | None, DATA_COLUMN] = None
-    reference: Annotated[
-        PathLike | None, Option("The float model, or the checkpoint that was converted.", path="path or name")
-    ] = None
-    reference_revision: Annotated[str | None, Option("A Hub reference's branch, tag or commit.")] = None
-    samples: Annotated[int, Option("Evenly spaced windows to score.", least=1, aliases=("--windows",))] = 16
-    max_kl: Annotated[float | None, Option("Exit with status 1 if KL is above this.", least=0)] = None
-    min_cosine: Annotated[
-        float | None, Option("For an embedding model: exit with status 1 if the cosine is below this.", least=0)
-    ] = None
-    save: Annotated[bool, Option("Record the result in the checkpoint, for its model card and report.")] = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_kl is not None and self.reference is None:
-            raise UsageError("--max-kl needs --reference, the model to measure KL from.")
-        if self.min_cosine is not None and self.reference is None:
-            raise UsageError("--min-cosine needs --reference, the model whose embeddings to compare with.")
-
-
-@dataclass(frozen=True)
-class EvaluateOptions(HubOptions, AdapterOptions, MachineOptions, ScoringOptions):
-    checkpoint: Annotated[PathLike, MODEL]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.adapter is not None and self.reference is None:
-            raise UsageError("--adapter needs --reference, the base model to merge it into.")
 
 
 def _check_image(file: object) -> None:

@@ -8,7 +8,7 @@ from ..errors import some
 from ..formats import scales
 from ..formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..formats.checkpoint import CARD, CONFIG, INDEX
-from ..formats.manifest import EVALUATION, MANIFEST
+from ..formats.manifest import COMPARISON, EVALUATION, MANIFEST
 from ..formats.producers import SETTINGS_FILES
 from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
 from ..results import AttentionHarm
@@ -179,7 +179,7 @@ def _dropped_notes(plan: Plan) -> Iterator[str]:
     if "auto_map" in checkpoint.config:
         yield "auto_map is removed from config.json: transformers' own model code is used, never the checkpoint's."
     used = {CONFIG, INDEX, CARD, MANIFEST, EVALUATION, *SETTINGS_FILES, *checkpoint.companions, *checkpoint.shards}
-    used |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+    used |= {COMPARISON, ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if left := [file for file in checkpoint.folder.files if file not in used and not file.startswith(".")]:
         yield f"Files not copied: {some(left, 6)}."
 

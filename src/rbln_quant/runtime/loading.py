@@ -16,7 +16,7 @@ from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
 from ..scheme import QuantizationConfig
-from ..targets import DEFAULT_LAYOUT, EXPERTS_LAYOUT
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Target
 from .attention import IMPLEMENTATION
 from .block import Block
 from .modules import empty_model, fill_block, set_weight
@@ -36,6 +36,7 @@ class Runnable:
     source: Source
     scheme: QuantizationConfig | None  # None for a model in float
     read_block: Callable[[int], Block]
+    target: Target = SDKS[DEFAULT_SDK]
 
     @classmethod
     def in_float(cls, source: Source) -> "Runnable":
@@ -46,7 +47,7 @@ class Runnable:
         if plan.source.checkpoint.local:
             for note in check_plausible(plan.source):
                 log.warning("%s", note)
-        return cls(plan.source, plan.scheme, partial(read_planned_block, plan))
+        return cls(plan.source, plan.scheme, partial(read_planned_block, plan), plan.output.target)
 
     @classmethod
     def as_stored(cls, checkpoint: Checkpoint) -> "Runnable":
@@ -59,7 +60,7 @@ class Runnable:
     def _of(cls, source: Source) -> "Runnable":
         if manifest := read_manifest(source.checkpoint.folder):
             output = read_output(source, manifest)
-            return cls(output.source, output.scheme, partial(read_written_block, output))
+            return cls(output.source, output.scheme, partial(read_written_block, output), output.target)
         if source.quantized:
             return cls.as_planned(make_plan(source, CONVERT, JobOptions(layout=_layout_for(source))))
         return cls.in_float(source)

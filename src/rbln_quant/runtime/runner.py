@@ -142,6 +142,10 @@ class Runner:
         """From the last block's output to the decoder's."""
         return self._model.get_submodule(self._names.final_norm)(hidden)
 
+    def release_head(self) -> None:
+        if self._names.head:
+            set_weight(self._model, self._names.head, self._model.get_submodule(self._names.head).weight.to("meta"))
+
     def logits(self, hidden: Tensor) -> Tensor:
         """From the last block's output [tokens, channels], through whatever the model does around its head."""
         assert self._names.head

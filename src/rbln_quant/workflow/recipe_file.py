@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import api
 from ..api.command import OPTIONS_OF, open_model
@@ -14,12 +14,15 @@ from ..errors import RblnQuantError
 from ..formats.describe import describe
 from ..formats.files import local_path
 from ..options.adapter import AdapterOptions
-from ..options.commands import CalibrateOptions, CompileOptions, EvaluateOptions, WriteOptions
-from ..options.declaration import Declared, Option, Options, declared
-from ..options.groups import GraphOptions, JobOptions
+from ..options.commands import CalibrateOptions, CompileOptions, WriteOptions
+from ..options.declaration import Declared, Option, Options, as_tuple, declared
+from ..options.groups import GraphOptions, HubOptions, JobOptions
+from ..options.scoring import ScoringOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
 from ..results import Settings
 from ..targets import SDKS
+
+T = TypeVar("T")
 
 VERSION = 1
 # In the order in which they run.
@@ -28,10 +31,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "quantize": api.quantize,
     "calibrate": api.calibrate_scales,
     "evaluate": api.evaluate,
+    "compare": api.compare,
     "report": api.report,
     "compile": api.compile,
 }
 _PRESETS = {preset.command: preset for preset in (CONVERT, QUANTIZE, CALIBRATE)}
+SCORING = ("evaluate", "compare")
 _SHARED = ("npu", "sdk", "device", "cache_dir", "local_files_only")  # given once, for every step that has them
 _TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
@@ -42,10 +47,18 @@ class Step:
     model: str  # the source, or the output of the step before
     arguments: Settings
 
+    @property
+    def others(self) -> tuple[str, ...]:
+        """The checkpoints that the model is compared with."""
+        return as_tuple(self.arguments.get("checkpoints"))
+
+    def call(self, function: Callable[..., T], **more: Any) -> T:
+        arguments = {name: value for name, value in self.arguments.items() if name != "checkpoints"}
+        return function([self.model, *self.others] if self.name == "compare" else self.model, **arguments, **more)
+
     def options(self) -> Options:
         """Making them validates them."""
-        kind: Callable[..., Options] = OPTIONS_OF[FUNCTIONS[self.name]]
-        return kind(self.model, **self.arguments)
+        return self.call(OPTIONS_OF[FUNCTIONS[self.name]])
 
 
 def _top_level_keys() -> dict[str, Declared]:
@@ -124,7 +137,7 @@ def read_recipe(path: Path) -> list[Step]:
         arguments = {key: top[key] for key in _SHARED if key in top and key in keys}
         if revision and "revision" in fields:
             arguments["revision"] = revision
-        if name == "evaluate":
+        if name in SCORING:
             arguments["save"] = model != top["source"]
             if "reference" not in top[name]:
                 arguments |= {"reference": top["source"], "reference_revision": top.get("revision")}
@@ -163,8 +176,10 @@ def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
         return make_plan(describe(open_model(step.model, options)), _PRESETS[step.name], options.part(JobOptions))
     if isinstance(options, WriteOptions) and plan:
         return _replanned(plan, step, options.part(JobOptions))
-    if isinstance(options, EvaluateOptions) and options.reference:
-        open_model(options.reference, replace(options, revision=options.reference_revision))
+    if isinstance(options, ScoringOptions) and options.reference:
+        open_model(options.reference, replace(options.part(ScoringOptions), revision=options.reference_revision))
+    for other in step.others:
+        describe(open_model(other, options.part(HubOptions)))
     if isinstance(options, CompileOptions) and plan:
         target = plan.output.target
         if target.compile_obstacle:

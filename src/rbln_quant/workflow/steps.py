@@ -10,13 +10,14 @@ from ..errors import RblnQuantError
 from ..formats.adapter import Finder, has_adapter
 from ..formats.checkpoint import CARD, open_checkpoint
 from ..formats.files import local_path
-from ..formats.manifest import EVALUATION, write_json
+from ..formats.manifest import COMPARISON, EVALUATION, write_json
 from ..formats.staging import check_output
 from ..options.commands import RunOptions
+from ..options.declaration import as_tuple
 from ..progress import log
 from ..results import RunResult, StepResult
 from ..version import __version__
-from .recipe_file import FUNCTIONS, Step, read_recipe
+from .recipe_file import FUNCTIONS, SCORING, Step, read_recipe
 
 
 def _state(path: Path, also: tuple[str, ...] = (), *, is_output: bool = False) -> list:
@@ -24,7 +25,7 @@ def _state(path: Path, also: tuple[str, ...] = (), *, is_output: bool = False) -
 
     An input's inodes count too, since a replacement can keep the size and the time.
     """
-    ignored = {CARD, EVALUATION} - set(also)
+    ignored = {CARD, EVALUATION, COMPARISON} - set(also)
     inside = (f for f in sorted(path.rglob("*")) if f.name not in ignored and f.suffix != ".html")
     files = [(file.name, file.stat()) for file in (inside if path.is_dir() else [path]) if file.is_file()]
     if is_output:
@@ -37,7 +38,7 @@ def _model_state(name: str, revision: str | None, step: Step) -> Any:
     folders = [Finder(hub.get("cache_dir"), hub.get("local_files_only", False)).folder(name, revision)]
     if has_adapter(folders[0]) and name != step.arguments.get("adapter"):  # whose base may be elsewhere
         folders.append(open_checkpoint(name, revision=revision, **hub).folder)
-    also = (EVALUATION,) if step.name == "report" else ()
+    also = (EVALUATION, COMPARISON) if step.name == "report" else ()
     return [folder.revision or _state(folder.path, also=also) for folder in folders]
 
 
@@ -46,6 +47,7 @@ def _fingerprint(step: Step) -> str:
     inputs = [__version__, arguments, _model_state(step.model, arguments.get("revision"), step)]
     if "reference" in arguments:
         inputs.append(_model_state(arguments["reference"], arguments.get("reference_revision"), step))
+    inputs += [_model_state(other, None, step) for other in step.others]
     if "adapter" in arguments:
         inputs.append(_model_state(arguments["adapter"], arguments.get("adapter_revision"), step))
     if "data" in arguments:
@@ -53,7 +55,8 @@ def _fingerprint(step: Step) -> str:
     if "output" in arguments:
         inputs.append(_state(Path(arguments["output"]), is_output=True))
     if arguments.get("save"):
-        inputs.append((Path(step.model) / EVALUATION).exists())
+        inputs.append((Path(step.model) / (COMPARISON if step.others else EVALUATION)).exists())
+    inputs += [_state(Path(task)) for task in as_tuple(arguments.get("tasks"))]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
@@ -90,16 +93,16 @@ def run(options: RunOptions) -> RunResult:
     steps, overwrite = read_recipe(local_path(options.recipe)), options.overwrite
     done: list[StepResult] = []
     for step in steps:
-        if _stamp(step) and step.name not in ("evaluate", "report"):
+        if _stamp(step) and step.name not in (*SCORING, "report"):
             check_output(Path(step.arguments["output"]), None, overwrite or bool(_earlier(_stamp(step))))
     for step in steps:
         stamp = _stamp(step)
         earlier = _earlier(stamp)
         skipped = bool(earlier) and earlier.get("fingerprint") == _fingerprint(step)
         log.info("[%s] %s", step.name, "is up to date" if skipped else "starts")
-        replace = {} if step.name == "evaluate" else {"overwrite": overwrite or bool(earlier)}
+        replace = {} if step.name in SCORING else {"overwrite": overwrite or bool(earlier)}
         try:
-            result = earlier["result"] if skipped else FUNCTIONS[step.name](step.model, **step.arguments, **replace)
+            result = earlier["result"] if skipped else step.call(FUNCTIONS[step.name], **replace)
         except RblnQuantError as error:
             raise type(error)(f"[{step.name}] {error}") from None
         if stamp and not skipped:

@@ -1,0 +1,118 @@
+"""Token log-probabilities, kept as a few sums for each window, and the measures that follow from them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..errors import RblnQuantError
+from ..results import Measures, Stretch
+from .intervals import kl_interval, percentiles
+from .streams import Stream, added
+
+_LOGIT_VALUES = 1 << 24  # scored at a time
+_STRETCHES = 8
+UNCOUNTED = -1  # in place of the id of a token that is not scored
+
+
+def not_finite(what: str) -> RblnQuantError:
+    return RblnQuantError(f"The {what} are not finite on this text. Check the checkpoint's scales and the reference.")
+
+
+def _by_token(parts: dict[str, Stream], reference: Stream | None, batch: int, targets: Tensor) -> dict[str, Tensor]:
+    """The losses, top-1 agreement, and each kind of rounding's KL, for the tokens that count."""
+    counted, whole = targets[:, 1:] != UNCOUNTED, list(parts)[-1]
+    step = max(1, _LOGIT_VALUES // parts[whole].runner.source.architecture.vocabulary)
+    streams = {"reference": reference, **parts} if reference else {whole: parts[whole]}
+    hidden = {name: stream.states[batch][:, :-1][counted].split(step) for name, stream in streams.items()}
+    found = defaultdict(list)
+    for piece, wanted in enumerate(targets[:, 1:][counted].split(step)):
+        logs = {name: stream.runner.logits(hidden[name][piece]).log_softmax(-1) for name, stream in streams.items()}
+        wanted = wanted[:, None].to(logs[whole].device)
+        found["loss"].append(-logs[whole].gather(1, wanted)[:, 0])
+        if reference:
+            theirs = logs["reference"]
+            found["reference_loss"].append(-theirs.gather(1, wanted)[:, 0])
+            found["top1"].append(logs[whole].argmax(-1) == theirs.argmax(-1))
+            chances = theirs.exp()
+            for part in parts:
+                found[part].append((theirs - logs[part]).mul_(chances).sum(-1))
+    return {name: torch.cat(values).cpu().double() for name, values in found.items()}
+
+
+@dataclass
+class Tally:
+    """One model on one kind of input. It grows by a number for each token, and a few for each window."""
+
+    parts: list[str]  # the kinds of rounding; each has those before it too
+    tokens: int = 0
+    _sums: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by window
+    _by_position: dict[str, Tensor] = field(default_factory=dict)
+    _token_kls: list[Tensor] = field(default_factory=list)
+
+    def add(self, parts: dict[str, Stream], reference: Stream | None, batch: int, targets: Tensor) -> None:
+        counted = targets[:, 1:] != UNCOUNTED
+        by_token = _by_token(parts, reference, batch, targets)
+        if not all(values.isfinite().all() for values in by_token.values()):
+            raise not_finite("logits")
+        self.tokens += int((targets != UNCOUNTED).sum())
+        self._sums["count"].append(counted.sum(1).double())
+        for name, values in by_token.items():
+            laid_out = values.new_zeros(counted.shape).masked_scatter(counted, values)
+            self._sums[name].append(laid_out.sum(1))
+            if name in self.parts and counted.all():
+                self._by_position[name] = self._by_position.get(name, 0) + laid_out.sum(0)
+        if reference:
+            self._token_kls.append(by_token[self.parts[-1]].float())
+
+    @property
+    def counts(self) -> Tensor:
+        return torch.cat(self._sums["count"])
+
+    @property
+    def kls(self) -> Tensor:
+        """Each window's sum."""
+        return torch.cat(self._sums[self.parts[-1]])
+
+    def _mean(self, name: str) -> Tensor:
+        return torch.cat(self._sums[name]).sum() / self.counts.sum()
+
+    def measures(self) -> Measures:
+        measures = no_measures(self.tokens, len(self.counts))
+        measures["perplexity"] = float(self._mean("loss").exp())
+        if self._token_kls:
+            measures["reference_perplexity"] = float(self._mean("reference_loss").exp())
+            measures["kl"] = max(0.0, float(self._mean(self.parts[-1])))
+            measures["kl_interval"] = kl_interval(self.kls, self.counts)
+            measures["kl_percentiles"] = percentiles(torch.cat(self._token_kls))
+            measures["top1"] = float(self._mean("top1"))
+            measures["kl_by_source"] = added({part: float(self._mean(part)) for part in self.parts})
+        return measures
+
+    def by_position(self) -> list[Stretch]:
+        """For windows of one length. A token's position is that of the last one that it is predicted from."""
+        if not self._by_position:
+            return []
+        length, stretches = len(self._by_position[self.parts[-1]]), []
+        for start, stop in pairwise(sorted({length * n // _STRETCHES for n in range(_STRETCHES + 1)})):
+            means = {part: float(self._by_position[part][start:stop].mean()) / len(self.counts) for part in self.parts}
+            stretches.append(
+                Stretch(start=start, stop=stop, kl=max(0.0, means[self.parts[-1]]), kl_by_source=added(means))
+            )
+        return stretches
+
+
+def no_measures(tokens: int, windows: int) -> Measures:
+    return Measures(
+        tokens=tokens,
+        windows=windows,
+        perplexity=None,
+        reference_perplexity=None,
+        kl=None,
+        kl_interval=None,
+        kl_percentiles=None,
+        top1=None,
+        kl_by_source=None,
+    )

@@ -1,0 +1,84 @@
+"""The options of the commands that score checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated
+
+from ..errors import UsageError
+from .adapter import AdapterOptions
+from .choosing import DEFAULT_LENGTH
+from .declaration import Option, as_tuple
+from .groups import DATA_COLUMN, MODEL, NPU, HubOptions, MachineOptions, PathLike, WindowOption
+from .tasks import TaskOptions
+
+_REFERENCE = Option("The float model, or the checkpoint that was converted.", path="path or name")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Measuring(WindowOption):
+    data: Annotated[
+        PathLike | None, Option("Text to score; not the calibration text.  [default: built-in text]", path="path")
+    ] = None
+    data_column: Annotated[str | None, DATA_COLUMN] = None
+    reference: Annotated[PathLike | None, _REFERENCE] = None
+    reference_revision: Annotated[str | None, Option("A Hub reference's branch, tag or commit.")] = None
+    samples: Annotated[int, Option("Evenly spaced windows to score.", least=1, aliases=("--windows",))] = 16
+    max_kl: Annotated[float | None, Option("Exit with status 1 if KL is above this.", least=0)] = None
+    min_cosine: Annotated[
+        float | None, Option("For an embedding model: exit with status 1 if the cosine is below this.", least=0)
+    ] = None
+    save: Annotated[bool, Option("Record the result in the checkpoint, for its model card and report.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(HubOptions, AdapterOptions, MachineOptions, TaskOptions, _Measuring):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data_column and self.data is None:
+            raise UsageError("--data-column needs --data, the file that has the column.")
+        if self.reference is not None:
+            return
+        if self.max_kl is not None:
+            raise UsageError("--max-kl needs --reference, the model to measure KL from.")
+        if self.min_cosine is not None:
+            raise UsageError("--min-cosine needs --reference, the model whose embeddings to compare with.")
+        if self.adapter is not None:
+            raise UsageError("--adapter needs --reference, the base model to merge it into.")
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(ScoringOptions):
+    checkpoint: Annotated[PathLike, MODEL]
+
+
+@dataclass(frozen=True)
+class CompareOptions(ScoringOptions):
+    checkpoints: Annotated[
+        PathLike | Sequence[PathLike], replace(MODEL, repeatable=True, in_recipes=True, help="Two or more checkpoints.")
+    ]
+    _: KW_ONLY
+    reference: Annotated[PathLike, _REFERENCE] = field()  # an empty field, or the default would be inherited
+    npu: Annotated[
+        str | None, replace(NPU, help="Count the devices of this NPU.  [default: one that takes them all]")
+    ] = None
+    max_seq_len: Annotated[int | None, Option(f"For counting devices.  [default: up to {DEFAULT_LENGTH}]", least=1)] = (
+        None
+    )
+    batch_size: Annotated[int, Option("For counting devices.", least=1)] = 1
+    no_worse: Annotated[bool, Option("Exit with status 1 if another is measurably better than the first.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = self.names
+        if len(names) < 2:
+            raise UsageError("compare needs two or more checkpoints. For one, run `rbln-quant evaluate`.")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"{twice[0]} is given twice. Name each checkpoint once.")
+        if self.revision:
+            raise UsageError(
+                "--revision cannot say which checkpoint it is for. Download that one, and give its folder."
+            )
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, as_tuple(self.checkpoints)))
