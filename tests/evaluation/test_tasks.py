@@ -3,6 +3,8 @@
 import gc
 import json
 import random
+import re
+import shutil
 import sys
 import weakref
 from pathlib import Path
@@ -16,18 +18,19 @@ import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import TaskIndex
-from support import CORPUS, REBEL, SMALL, contents, edited, random_model, tensors
+from support import CORPUS, REBEL, ROOT, SMALL, contents, edited, random_model, tensors
 from tiny_vision import tiny_vision
 
 import rbln_quant
 from rbln_quant.data.tokenizer import load_tokenizer
 from rbln_quant.errors import RblnQuantError, UsageError
 from rbln_quant.evaluation import task_files
-from rbln_quant.evaluation.tasks import load_tasks, run_tasks
+from rbln_quant.evaluation.tasks import _marks, load_tasks, run_tasks
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.options.groups import HubOptions
 from rbln_quant.options.tasks import TaskOptions
 from rbln_quant.runtime.loading import Runnable
+from rbln_quant.workflow.recipe_file import read_recipe
 
 WORDS = ["ash", "elm", "fir", "oak", "yew", "box", "bay", "fig"]
 DATA = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
@@ -49,7 +52,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    few = ("arc", "humaneval", "chartqa")
+    few = ("arc", "humaneval", "chartqa", "score/math")
     files = staticmethod(lambda root: [file for name in few for file in sorted((root / name).glob("*.yaml"))])
     monkeypatch.setattr(TaskIndex, "_iter_yaml_files", files)
     task_files._index.cache_clear()
@@ -281,6 +284,7 @@ def test_a_model_that_gives_no_numbers_is_refused(folder, llama, source):
         ({"generation_kwargs": {"custom_generate": "folder"}}, "sets custom_generate"),
         ({"metric_list": [ACC | {"metric": "own_metric"}]}, "no metric own_metric"),
         ({"metric_list": [ACC | {"hf_evaluate": True}]}, "sets hf_evaluate"),
+        ({"metadata": {"tokenizer": "folder"}}, "sets tokenizer"),
         ({"dataset_path": "pandas"}, "reads pickles"),
         ({"doc_to_text": "{{question.__class__}}"}, "SecurityError"),
         ({"doc_to_text": "{{querry}}"}, "'querry' is undefined"),
@@ -327,6 +331,7 @@ def test_bad_yaml_and_bad_groups_are_refused(folder, text, message):
     [
         ("arc_eazy", "no task arc_eazy. Did you mean arc_easy"),
         ("humaneval", "executes code that the model writes"),
+        ("non_greedy_robustness_math_algebra", "executes code that the model writes"),
         ("chartqa", "images or sound"),
         ("arc_easy", "arc_easy cannot be loaded.*ai2_arc"),
         ("absent.yaml", "absent.yaml is not a file"),
@@ -355,3 +360,49 @@ def test_the_option_takes_a_string_or_a_list(folder):
     for bad in ({"tasks": "a,"}, {"tasks": [3]}, {"task_samples": 5}, {"tasks": "a", "task_samples": 0}):
         with pytest.raises(UsageError):
             TaskOptions(**bad)
+
+
+def test_the_example_in_the_manual_runs(folder, llama):
+    page = (ROOT / "docs" / "tasks.md").read_text("utf-8")
+    for language, name in {"yaml": "tickets.yaml", "json": "tickets.jsonl"}.items():
+        (folder / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    assert len(run(loaded(folder / "tickets.yaml"), llama)["tickets"].by_question) == 2
+
+
+def test_the_benchmarks_task_files_mark_answers(folder):
+    for file in (ROOT / "benchmarks" / "tasks").glob("*.yaml"):
+        shutil.copy(file, folder)
+    sums = [{"question": f"{n} thousands?", "answer": f"{n} * 1000 = {n}000\n#### {n},000"} for n in range(1, 8)]
+    (folder / "gsm8k-500.jsonl").write_text("\n".join(map(json.dumps, sums)))
+    (folder / "lambada-1000.jsonl").write_text(json.dumps({"text": "One.\n\nTwo and three"}))
+    tasks = loaded(folder / "lambada.yaml", folder / "gsm8k.yaml", samples=3)
+    assert responses_wanted(tasks, "lambada_1000") == [("One.\n\nTwo and", " three")]
+    (part,) = tasks.parts["gsm8k_500"]
+    for (request,), answer in zip(part.questions, ["1 * 1000 is $1,000.", "2000 or 5", "#### 3000.0"], strict=True):
+        request.resps = [answer]
+    assert _marks(part) == ("exact_match,last-number", [1, 0, 1])
+
+
+def test_evaluate_reports_both_accuracies(folder, llama, out, cli):
+    choice, writing = written(folder, CHOICE), written(folder, WRITING)
+    rbln_quant.quantize(llama, out, weights="fp8", activations="fp8", kv_cache="fp8", npu=REBEL, **SMALL)
+    before = contents(out)
+    words = ["--tasks", f"{choice},{writing}", "--task-samples", 10, "--samples", 2, "--seq-len", 32, "--json"]
+    result = cli("evaluate", out, "--reference", llama, *words)
+    assert result.exit_code == 0, result.output
+    assert contents(out) == before
+    scores = json.loads(result.stdout)["tasks"]
+    for prefix, model in {"": rounding_model(llama, out, inputs=True, cache=True), "reference_": plain(llama)}.items():
+        theirs = directly(model, folder, "choice", "writing", limit=10)["results"]
+        for name, key in {"choice": "acc{},none", "writing": "exact_match{},letter"}.items():
+            assert scores[name]["samples"] == 10
+            assert scores[name][f"{prefix}accuracy"] == pytest.approx(theirs[name][key.format("")])
+            assert scores[name][f"{prefix}stderr"] == pytest.approx(theirs[name][key.format("_stderr")])
+
+
+def test_a_recipe_names_task_files_from_its_folder(folder, llama):
+    choice, writing = written(folder, CHOICE), written(folder, WRITING)
+    for tasks in ('"choice.yaml, writing.yaml"', '["choice.yaml", "writing.yaml"]'):
+        (folder / "recipe.toml").write_text(f'source = "{llama}"\n[evaluate]\ntasks = {tasks}\n')
+        (step,) = read_recipe(folder / "recipe.toml")
+        assert step.options().tasks == (str(choice), str(writing))

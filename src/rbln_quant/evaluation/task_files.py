@@ -14,8 +14,11 @@ from ..formats.files import local_path
 from ..results import Settings
 
 _SUFFIXES = (".yaml", ".yml")
-# A Python class, a file of prompts with functions, a metric from the Hub, and a decoding loop from the Hub.
-_NAMES_CODE = ("class", "use_prompt", "hf_evaluate", "custom_generate", "trust_remote_code")
+# A Python class, a file of prompts with functions, a metric from the Hub, a decoding loop from the Hub, and the model
+# whose tokenizer some of the harness's tasks load together with its code.
+_NAMES_CODE = ("class", "use_prompt", "hf_evaluate", "custom_generate", "trust_remote_code", "pretrained", "tokenizer")
+# These tasks are not marked as unsafe, but give the model's answer to sympy's parse_expr, which evaluates it as Python.
+_EVALUATES_ANSWERS = "/tasks/score/math/"
 _NO_CODE = "rbln-quant runs no code from a task file. Remove it, or give the name of one of the harness's tasks."
 
 
@@ -138,8 +141,13 @@ def _stands_alone(config: Settings) -> bool:
     return all(isinstance(each, dict) and "dataset_path" in config | each and not _members(each) for each in members)
 
 
+def _executes_answers(config: Settings) -> bool:
+    """In the index, a function is the path of its module."""
+    return bool(config.get("unsafe_code")) or _EVALUATES_ANSWERS in str(config.get("process_results"))
+
+
 def _check_runnable(name: str, configs: list[Settings]) -> None:
-    if any(config.get("unsafe_code") for config in configs):
+    if any(map(_executes_answers, configs)):
         raise RblnQuantError(
             f"The task {name} executes code that the model writes, which rbln-quant never does. Choose another task."
         )
