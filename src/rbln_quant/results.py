@@ -47,6 +47,7 @@ class Origin(TypedDict):
     base_model: str | None
     licence: dict[str, str]
     adapter: NotRequired[dict[str, str | None]]  # the name and revision of one that was merged
+    edited: NotRequired[bool]  # we wrote it, but its tensors or config are no longer as its manifest says
 
 
 class DataRecord(TypedDict):
@@ -59,6 +60,31 @@ class DataRecord(TypedDict):
 
 
 Settings = dict[str, Any]  # of someone else's making, or named by a dataclass of ours
+
+
+class Cost(TypedDict):
+    """Of the projections that got one treatment."""
+
+    count: int
+    mean_error: float
+    worst_error: float
+
+
+class Run(TypedDict):
+    """A manifest, with its projections summed up."""
+
+    command: str
+    rbln_quant_version: str
+    source: Origin
+    stored_as: list[str]  # the formats of the source's projections
+    quantization: Quantization
+    weights: str
+    recipe: Settings
+    steps: list[Settings]
+    treatments: dict[str, Cost]
+    worst: dict[str, float]  # the few projections with the largest errors
+    calibration: DataRecord | None
+    notes: list[str]
 
 
 class Manifest(BlockRecord):
@@ -77,6 +103,8 @@ class Manifest(BlockRecord):
     task: NotRequired[str]  # likewise; then it is text-generation
     calibration: DataRecord | None
     notes: list[str]
+    suspect: NotRequired[dict[str, str]]  # a finding on the weights, activations or kv_cache; 0.1.0 looked for none
+    history: NotRequired[list[Run]]  # the earlier runs, oldest first; 0.1.0 kept none
 
 
 class Written(Manifest):
@@ -288,6 +316,8 @@ class Report(TypedDict):
     output: str
     url: str
     verdict: str
+    warnings: list[str]
+    comparison: str | None  # its verdict
 
 
 class StepResult(TypedDict):

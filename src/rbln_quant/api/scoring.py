@@ -55,7 +55,7 @@ def _open_reference(options: ScoringOptions, manifests: Sequence[Manifest]) -> C
     if options.reference is None:
         return None
     origins = [run["source"] for manifest in manifests for run in (manifest, *manifest.get("history", []))]
-    used = [(origin.get("name"), origin.get("revision")) for origin in origins]
+    used: list[tuple[str | None, str | None]] = [(origin.get("name"), origin.get("revision")) for origin in origins]
     used += [(merged["name"], merged["revision"]) for origin in origins if (merged := origin.get("adapter"))]
     commits = dict(reversed(used))
     revision = options.reference_revision or commits.get(str(options.reference))

@@ -9,6 +9,7 @@ from ..results import Manifest
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target_for
 from .files import write_whole
 from .repository import Folder
+from .typed_json import misfit
 
 MANIFEST = "rbln_quant.json"
 EVALUATION = "rbln_quant_evaluation.json"
@@ -35,6 +36,16 @@ def read_manifest(folder: Folder) -> Manifest | None:
     if str(recipe.get("sdk", DEFAULT_SDK)) not in SDKS or (recipe.get("layout") or DEFAULT_LAYOUT) not in LAYOUTS:
         raise RblnQuantError(f"{where} names an SDK or a layout that this release does not know. Upgrade rbln-quant.")
     return cast(Manifest, manifest)
+
+
+def read_full_manifest(folder: Folder) -> Manifest | None:
+    """With every key checked, for what repeats its contents. A compiled float model has no such manifest."""
+    manifest = read_manifest(folder)
+    if manifest is None or manifest["quantization"] is None:
+        return None
+    if fault := misfit(manifest, Manifest) or (None if manifest["layers"] else "layers is empty"):
+        raise RblnQuantError(f"{folder.where(MANIFEST)} is damaged: {fault}. Write the folder again with rbln-quant.")
+    return manifest
 
 
 def local_manifest(path: Path) -> Manifest | None:

@@ -125,6 +125,10 @@ class ReportOptions(Options):
     checkpoint: Annotated[PathLike, MODEL]
     output: Annotated[PathLike, _output("The page to write.")]
     _: KW_ONLY
+    comparison: Annotated[
+        PathLike | None,
+        Option("What `compare --json` printed.  [default: what `compare --save` left]", path="path", metavar="FILE"),
+    ] = None
     overwrite: Annotated[bool, Option("Replace a file that is not a report.", in_recipes=False)] = False
 
 

@@ -9,33 +9,38 @@ from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
 from ..formats.tokenizer_files import write_companions
 from ..planning import Plan
 from ..planning.notes import cache_harm, weight_notes
-from ..reporting.card import origin_of, write_card
+from ..reporting.card import write_card
+from ..reporting.history import runs_of
 from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
 from ..scheme import FITTED
 from ..version import __version__
+from .history import earlier_manifest, inherited_suspicions, origin_of
 
 _ZEROED_SHARE = 0.5
 
 
 def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataRecord | None) -> Iterator[str]:
     yield from weight_notes(plan, {name: record["error"] for name, record in layers.items()})
-    ranges = {name: record["input"] for name, record in layers.items() if "input" in record}
-    if crushed := [name for name, seen in ranges.items() if seen.get("zeroed", 0) > _ZEROED_SHARE]:
-        yield (
-            f"Most input values of {some(crushed)} round to zero under one static scale. Expect a large loss: "
-            "check it with `rbln-quant evaluate`, and prefer dynamic int8 or fp16 activations."
-        )
     if damped := [name for name, record in layers.items() if "damping" in record]:
         yield f"The solver needed extra damping for {some(damped)}: the data barely covers their inputs."
     if data and data["data"] == "built-in":
         yield "Calibrated on the built-in, model-written text. Text like your own (--data) keeps more accuracy."
 
 
-def _cache_notes(caches: dict[str, dict[str, Range]]) -> Iterator[str]:
-    if harm := cache_harm(
-        {name: ranges["k"]["attention"] for name, ranges in caches.items() if "attention" in ranges["k"]}
-    ):
-        yield f"Warning: {harm}. Expect a large loss: check it with `rbln-quant evaluate`, or pass --kv-cache fp16."
+def _suspect_scales(layers: dict[str, ProjectionRecord], caches: dict[str, dict[str, Range]]) -> dict[str, str]:
+    findings = {}
+    keys = {name: ranges["k"]["attention"] for name, ranges in caches.items() if "attention" in ranges["k"]}
+    if harm := cache_harm(keys):
+        findings["kv_cache"] = (
+            f"Warning: {harm}. Expect a large loss: check it with `rbln-quant evaluate`, or pass --kv-cache fp16."
+        )
+    inputs = {name: record["input"] for name, record in layers.items() if "input" in record}
+    if crushed := [name for name, seen in inputs.items() if seen.get("zeroed", 0) > _ZEROED_SHARE]:
+        findings["activations"] = (
+            f"Most input values of {some(crushed)} round to zero under one static scale. Expect a large loss: "
+            "check it with `rbln-quant evaluate`, and prefer dynamic int8 or fp16 activations."
+        )
+    return findings
 
 
 def _error_reference(record: ProjectionRecord, *, decoded: bool) -> str:
@@ -52,13 +57,18 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
     for name, linear in plan.source.projections():
         layers[name]["measured_against"] = _error_reference(layers[name], decoded=linear.quantized)
     caches = {name: ranges for block in records for name, ranges in block["kv_cache"].items()}
+    earlier = earlier_manifest(plan.source)
+    suspect = inherited_suspicions(plan, earlier) | _suspect_scales(layers, caches)
+    notes = [*suspect.values(), *_measured_notes(plan, layers, data), *plan.notes]
+    if plan.implausible:
+        suspect["weights"] = plan.implausible
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         rbln_quant_version=__version__,
         quantization=plan.scheme.to_dict(),
         weights=str(plan.grid),
         size=plan.output.size,
-        source=origin_of(plan.source),
+        source=origin_of(plan.source, earlier),
         task="feature-extraction" if plan.source.embeds else "text-generation",
         architecture=plan.source.architecture.class_name,
         route=plan.output.target.route_name(plan.source.architecture),
@@ -67,7 +77,9 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
         recipe=plan.recipe(),
         steps=[step.record() for step in plan.steps],
         calibration=data,
-        notes=[*_cache_notes(caches), *_measured_notes(plan, layers, data), *plan.notes],
+        notes=notes,
+        suspect=suspect,
+        history=runs_of(earlier) if earlier else [],
         layers=layers,
         kv_cache=caches,
     )

@@ -11,6 +11,7 @@ from ..planning import Plan
 from ..planning.notes import cache_harm
 from ..planning.planner import with_fp16_cache
 from ..planning.steps import MeasureCacheScales, Solve
+from .history import earlier_manifest
 
 if TYPE_CHECKING:
     from ..data.windows import Samples
@@ -20,7 +21,9 @@ _TOKENS_PER_INPUT = 4  # with fewer, a fit follows the calibration text too clos
 
 def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tuple[Plan, "Samples | None"]:
     """The plan as it will be run, and the samples if it needs any."""
+    earlier_manifest(plan.source)  # it is copied last, so one that is damaged has to be found first
     notes, samples = check_plausible(plan.source), None
+    plan = replace(plan, implausible=" ".join(notes) or None)
     if plan.source.architecture.spec.passes_through:
         from ..runtime.modules import empty_model  # these import transformers
         from ..runtime.outer import check_outer_tensors

@@ -25,6 +25,7 @@ class Plan:
     steps: tuple[Step, ...]
     multiplied: frozenset[str]  # projections whose pre-scale goes into the weight, not into what feeds it
     notes: tuple[str, ...] = ()
+    implausible: str | None = None  # the note on weights that look damaged or misread
 
     @property
     def source(self) -> Source:

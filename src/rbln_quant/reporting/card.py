@@ -1,54 +1,20 @@
 """The model card, README.md, of an output folder."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..formats.checkpoint import CARD
-from ..formats.describe import Source
 from ..formats.files import write_whole
 from ..formats.manifest import target_of
-from ..results import Evaluation, Manifest, Origin
+from ..results import Evaluation, Manifest, Measures
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
 from ..targets import FROM_MODEL
+from . import history
 from .summaries import error_references
 from .usage import next_command, serve_command
-
-_LICENCE_KEYS = ("license", "license_name", "license_link")
-_CARD_BYTES = 1 << 20
-
-
-def origin_of(source: Source) -> Origin:
-    """With the base model and the licence, as the Hub and the source's own card give them."""
-    import yaml
-
-    folder = source.checkpoint.folder
-    text = folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
-    match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
-    try:
-        front = yaml.load(match[1], yaml.BaseLoader) if match else None  # all text: a bad date is no error
-    except (yaml.YAMLError, RecursionError):
-        front = None
-    front = front if isinstance(front, dict) else {}
-    # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
-    inherited = front.get("base_model") if front.get("base_model_relation") == "quantized" else None
-    base = inherited if isinstance(inherited, str) else None
-    origin = Origin(
-        name=folder.name,
-        revision=folder.revision,
-        format=source.producer.format,
-        size=source.checkpoint.size,
-        base_model=folder.name if folder.revision else base,
-        licence={
-            key: front[key]
-            for key in _LICENCE_KEYS
-            if isinstance(front.get(key), str) and front[key] not in ("", "null")
-        },
-    )
-    if adapter := source.checkpoint.adapter:
-        origin["adapter"] = adapter.record
-        origin["base_model"] = adapter.folder.name if adapter.folder.revision else None  # not the base's quantization
-    return origin
+from .verdict import judge
 
 
 def _text(value: object) -> str:
@@ -56,22 +22,73 @@ def _text(value: object) -> str:
     return re.sub(r"([\\`*_\[\]<>&|#!~$])", r"\\\1", " ".join(str(value).split()))
 
 
-def _quality(manifest: Manifest, evaluation: Evaluation | None) -> str:
-    errors = [record["error"] for record in manifest["layers"].values()]
-    text = f"Relative error per projection: {sum(errors) / len(errors):.2%} on average, {max(errors):.2%} at worst"
-    text += f", measured against {' and '.join(error_references(manifest))}.\n\n"
-    if not evaluation:
-        return text + "End-to-end quality has not been measured. `rbln-quant evaluate --save` adds it here."
-    text += f"Simulated on a CPU, on {evaluation['tokens']} tokens of {_text(Path(evaluation['data']).name)}:\n\n"
+def _table(head: Iterable[str], *rows: Iterable[str]) -> str:
+    labels = list(head)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (labels, ["---"] * len(labels), *rows))
+
+
+def _short(name: str) -> str:
+    """A local path is nobody else's business."""
+    return _text(Path(name).name if name.startswith(("/", ".", "~")) and Path(name).name else name)
+
+
+def _figures(measures: Measures, more: dict[str, float | None]) -> str:
     figures = {
-        "Perplexity": evaluation["perplexity"],
-        "Reference's": evaluation["reference_perplexity"],
-        "KL": evaluation["kl"],
-        "Top-1 agreement": evaluation["top1"],
-        "Cosine to the reference's embeddings": evaluation["cosine"],
+        "Perplexity": measures["perplexity"],
+        "Reference's": measures["reference_perplexity"],
+        "KL": measures["kl"],
+        "Top-1 agreement": measures["top1"],
     }
-    shown = {label: f"{value:.4g}" for label, value in figures.items() if value is not None}
-    return text + "\n".join(f"| {' | '.join(row)} |" for row in (shown, ["---"] * len(shown), shown.values()))
+    shown = {label: f"{value:.4g}" for label, value in (figures | more).items() if value is not None}
+    if interval := measures["kl_interval"]:
+        shown["KL"] += f" (95% interval {interval[0]:.4g} to {interval[1]:.4g})"
+    return _table(shown, shown.values())
+
+
+def _accuracy(accuracy: float | None, stderr: float | None) -> str:
+    if accuracy is None:
+        return "not run"
+    return f"{accuracy:.1%}" if stderr is None else f"{accuracy:.1%} ± {stderr:.1%}"
+
+
+def _quality(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[str]:
+    if not evaluation:
+        yield "End-to-end quality has not been measured. `rbln-quant evaluate --save` adds it here."
+        return
+    against = f", against {_short(evaluation['reference'])}" if evaluation["reference"] else ""
+    text = "the built-in text" if evaluation["data"] == "built-in" else _text(Path(evaluation["data"]).name)
+    yield f"Simulated, on {evaluation['tokens']} tokens of {text}{against}:"
+    yield _figures(evaluation, {"Cosine to the reference's embeddings": evaluation["cosine"]})
+    if images := evaluation["images"]:
+        yield f"On {images['tokens']} tokens of answers about images:"
+        yield _figures(images, {})
+    if evaluation["tasks"]:
+        rows = [
+            [
+                _text(f"{name} ({task['metric']})"),
+                str(task["samples"]),
+                _accuracy(task["accuracy"], task["stderr"]),
+                _accuracy(task["reference_accuracy"], task["reference_stderr"]),
+            ]
+            for name, task in evaluation["tasks"].items()
+        ]
+        yield _table(["Task", "Questions", "Score ± standard error", "Reference's"], *rows)
+    if warnings := judge(manifest, evaluation).warnings:
+        yield "\n".join(f"- **Warning.** {_text(warning)}" for warning in warnings)
+
+
+def _history(manifest: Manifest) -> Iterator[str]:
+    lines = []
+    for number, run in enumerate(history.runs_of(manifest), 1):
+        words = (
+            f"{run['command']}, by rbln-quant {run['rbln_quant_version']}, to {run['weights']}: {history.changes(run)}."
+        )
+        if data := run["calibration"]:
+            words += f" Calibrated on {data['tokens']} tokens ({Path(data['data']).name})."
+        lines.append(f"{number}. {_text(words)}")
+    yield "\n".join(lines)
+    references = _text(" and ".join(error_references(manifest)))
+    yield f"{_text(history.weights_sentence(manifest))} The last run's errors are measured against {references}."
 
 
 def _route(manifest: Manifest) -> str:
@@ -87,15 +104,7 @@ def _route(manifest: Manifest) -> str:
     return ""
 
 
-def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None = None) -> None:
-    import yaml
-
-    source, scheme = manifest["source"], QuantizationConfig.from_dict(manifest["quantization"])
-    base = source["base_model"] or Path(source["name"]).absolute().name
-    front: dict[str, object] = {"base_model": base, "base_model_relation": "quantized"} if source["base_model"] else {}
-    front |= source["licence"]
-    front |= {"pipeline_tag": manifest.get("task", "text-generation"), "tags": ["rbln", "rbln-quant", scheme.weights]}
-    licence = source["licence"].get("license_name") or source["licence"].get("license") or "the base model's"
+def _use(manifest: Manifest) -> str:
     lines = [next_command("MODEL", manifest)]
     if obstacle := manifest.get("npu_obstacle"):
         lines.append(f"# This runs only in transformers or on a GPU: {' '.join(obstacle.split()).rstrip('.')}.")
@@ -105,14 +114,28 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
         lines.append(f"# Load MODEL-rbln with optimum-rbln: {obstacle}.")
     else:
         lines.append(serve_command("MODEL-rbln"))
+    return "MODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest)
+
+
+def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None = None) -> None:
+    import yaml
+
+    original, scheme = history.original_of(manifest), QuantizationConfig.from_dict(manifest["quantization"])
+    base = original["base_model"]
+    front: dict[str, object] = {"base_model": base, "base_model_relation": "quantized"} if base else {}
+    front |= history.licence_of(manifest)
+    front |= {"pipeline_tag": manifest.get("task", "text-generation"), "tags": ["rbln", "rbln-quant", scheme.weights]}
+    title = _text(base or history.public_name(original))
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
-        f"# {_text(base)}{', quantized' if manifest.get('npu_obstacle') else ' for RBLN NPUs'}",
-        f"Made from {_text(base)} by rbln-quant {manifest['rbln_quant_version']}: {scheme} "
-        f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(licence)}. "
+        f"# {title}{', quantized' if manifest.get('npu_obstacle') else ' for RBLN NPUs'}",
+        f"Made by rbln-quant {manifest['rbln_quant_version']} from "
+        f"{_text(history.original_words(manifest, history.public_name))}. It has {scheme} "
+        f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(history.licence_words(manifest))}. "
         "rbln-quant has not run this model on an NPU.",
-        "## Use\n\nMODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest),
-        f"## Quality\n\n{_quality(manifest, evaluation)}",
-        "## Notes\n\n" + ("\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),
+        *("## Use", _use(manifest)),
+        *("## Quality", *_quality(manifest, evaluation)),
+        *("## History", *_history(manifest)),
+        *("## Notes", "\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),
     ]
     write_whole(folder / CARD, "\n\n".join(sections) + "\n")

@@ -1,26 +1,42 @@
 """The report: one HTML page with no scripts and nothing to fetch. The template escapes every value."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 from importlib import resources
 from pathlib import Path
+from string import ascii_uppercase
+from typing import TYPE_CHECKING
 
+from ..families import Architecture
 from ..formats.manifest import target_of
-from ..results import Evaluation, Manifest, ProjectionRecord, Range
+from ..results import Comparison, Evaluation, Manifest
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
-from .summaries import error_references, gate_failure
-from .usage import next_command
+from . import history
+from .charts import error_map, range_charts
+from .hardware import Fit, unverified
+from .plot import size_against_kl
+from .summaries import error_references
+from .usage import evaluate_command, next_command
+from .verdict import COSINE_LIMITS, KL_LIMITS, Verdict
 
-# KL in nats per token up to which a result gets each word. The page shows them, as they are only rules of thumb.
-_KL_WORDS = (
-    (0.05, "good", "Close to the reference"),
-    (0.2, "fair", "A noticeable loss"),
-    (math.inf, "poor", "A large loss"),
-)
-_COSINE_LIMITS = (0.99, 0.95, -math.inf)  # from which an embedding model gets those words
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_COSTLIEST = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    name: str
+    manifest: Manifest
+    architecture: Architecture | None
+    evaluation: Evaluation | None
+    verdict: Verdict
+    fits: list[Fit]
+    comparison: Comparison | None
+    candidate: str | None  # this folder's name in the comparison
 
 
 def is_report(path: Path) -> bool:
@@ -28,94 +44,76 @@ def is_report(path: Path) -> bool:
         return b'<meta name="generator" content="rbln-quant">' in file.read(1024)
 
 
-def verdict(manifest: Manifest, evaluation: Evaluation | None) -> tuple[str, str]:
-    """A tone for the page, and one sentence."""
-    if evaluation and not evaluation["passed"]:
-        return "poor", f"Failed its gate: {gate_failure(evaluation)}."
-    if evaluation and (cosine := evaluation.get("cosine")) is not None:
-        _, tone, words = next(entry for least, entry in zip(_COSINE_LIMITS, _KL_WORDS, strict=True) if cosine >= least)
-        return tone, f"{words}: cosine {cosine:.4f} to its embeddings."
-    if evaluation and evaluation["kl"] is not None:
-        tone, words = next((tone, words) for limit, tone, words in _KL_WORDS if evaluation["kl"] <= limit)
-        return tone, f"{words}: KL {evaluation['kl']:.4f}, {evaluation['top1']:.1%} top-1 agreement."
-    if any(note.startswith(("Implausible", "Warning")) for note in manifest["notes"]):
-        return "poor", "Suspect: see the notes. Not yet compared with a reference."
-    worst = max(record["error"] for record in manifest["layers"].values())
-    if not worst:
-        return "good", "The source's weights are kept exactly. Not yet compared with a reference."
-    return "unknown", f"Rounded, with at most {worst:.2%} error in a projection. Not yet compared with a reference."
+def _figure(value: float, digits: int = 4) -> str:
+    """With that many significant digits, and without an exponent."""
+    if not value or not math.isfinite(value):
+        return f"{value:g}"
+    return f"{value:.{min(max(digits - 1 - math.floor(math.log10(abs(value))), 0), 7)}f}"
 
 
-def _place(name: str) -> tuple[int, str]:
-    """A module's layer, and its short name, which all of a layer's experts share."""
-    found = re.search(r"\.(\d+)\.", name)
-    short_name = name.rpartition(".")[2]
-    if ".experts." in name:
-        short_name = f"experts' {short_name}"
-    return int(found[1]) if found else 0, short_name
-
-
-def _error_map(layers: dict[str, ProjectionRecord]) -> dict[str, object]:
-    rows: dict[int, dict[str, object]] = defaultdict(dict)
-    for name, record in sorted(layers.items(), key=lambda item: item[1]["error"]):  # the worst expert comes last
-        index, column = _place(name)
-        rows[index][column] = {**record, "name": name}
-    columns = list(dict.fromkeys(_place(name)[1] for name in layers))
-    return {"columns": columns, "rows": sorted(rows.items()), "worst": max(r["error"] for r in layers.values())}
-
-
-def _range_chart(titles: list[str], ranges: list[tuple[int, Range]]) -> dict[str, object]:
-    """Every layer's limit and observed peak on one logarithmic axis."""
-    logs = []
-    for _, seen in ranges:
-        values = {"limit": seen["limit"], "peak": seen.get("peak")}
-        logs.append({key: math.log10(value) for key, value in values.items() if value})
-    low = math.floor(min(min(point.values()) for point in logs) - 0.05)
-    high = math.ceil(max(max(point.values()) for point in logs) + 0.01)
-    points = [
-        ({**seen, "layer": layer}, {key: (log - low) / (high - low) for key, log in point.items()})
-        for (layer, seen), point in zip(ranges, logs, strict=True)
+def _costliest_layers(evaluation: Evaluation | None) -> list[dict[str, float]]:
+    """Those across which the hidden state's error grows most."""
+    layers = evaluation["layers"] if evaluation else []
+    before = [0.0, *(layer["error"] for layer in layers)]
+    steps = [
+        {"layer": layer["layer"], "before": error, "after": layer["error"], "growth": layer["error"] - error}
+        for layer, error in zip(layers, before, strict=False)
+        if layer["error"] > error
     ]
-    ticks = [(f"{10.0**power:g}", (power - low) / (high - low)) for power in range(low, high + 1)]
-    return {"title": ", ".join(titles), "points": points, "ticks": ticks}
+    return sorted(steps, key=lambda step: -step["growth"])[:_COSTLIEST]
 
 
-def _range_charts(manifest: Manifest) -> Iterator[dict[str, object]]:
-    """A chart for each kind of scaled point. Linears that share an input share a chart."""
-    series: dict[str, list[tuple[int, Range]]] = defaultdict(list)
-    for name, record in manifest["layers"].items():
-        if "input" in record:
-            layer, short_name = _place(name)
-            series[f"{short_name} input"].append((layer, record["input"]))
-    for name, ranges in manifest.get("kv_cache", {}).items():
-        for cached, seen in ranges.items():
-            series[f"{cached.upper()} cache"].append((_place(name)[0], seen))
-    titles = defaultdict(list)
-    for title, points in series.items():
-        titles[repr(points)].append(title)
-    for shared in titles.values():
-        yield _range_chart(shared, series[shared[0]])
+def _better_than(name: str | None, comparison: Comparison | None) -> list[str]:
+    """The candidates that beat this one by the main measure."""
+    pairs = [pair for pair in comparison["pairs"] if name in (pair["first"], pair["second"])] if comparison else []
+    winners = (pair["differences"][0]["better"] for pair in pairs)
+    return [winner for winner in winners if winner and winner != name]
 
 
-def render(name: str, manifest: Manifest, evaluation: Evaluation | None) -> str:
+def _labels(comparison: Comparison | None) -> dict[str, str]:
+    names = [candidate["checkpoint"] for candidate in comparison["candidates"]] if comparison else []
+    return {name: ascii_uppercase[index % 26] * (index // 26 + 1) for index, name in enumerate(names)}
+
+
+@cache
+def _template() -> "Template":
     import jinja2
 
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"size": format_size, "percent": "{:.2%}".format}
-    scheme = QuantizationConfig.from_dict(manifest["quantization"])
-    tone, sentence = verdict(manifest, evaluation)
-    return environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8")).render(
-        name=name,
-        manifest=manifest,
-        scheme=scheme,
-        evaluation=evaluation,
-        tone=tone,
-        verdict=sentence,
-        unpacked=BITS[scheme.weights] < 8 and not target_of(manifest).packs_integers,
-        errors=_error_map(manifest["layers"]),
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (resources.files(__package__) / name).read_text("utf-8")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "size": format_size,
+        "percent": "{:.2%}".format,
+        "share": "{:.1%}".format,
+        "count": "{:,}".format,
+        "figure": _figure,
+        "scheme": lambda settings: str(QuantizationConfig.from_dict(settings)) if settings else "float",
+    }
+    return environment.get_template("page.html")
+
+
+def render(page: Page) -> str:
+    manifest, labels = page.manifest, _labels(page.comparison)
+    candidates = {labels[each["checkpoint"]]: each for each in page.comparison["candidates"]} if page.comparison else {}
+    return _template().render(
+        **vars(page),
+        history=history,
+        runs=history.runs_of(manifest),
+        unverified=list(unverified(manifest, page.architecture)),
+        labels=labels,
+        better=_better_than(page.candidate, page.comparison),
+        plot=size_against_kl(candidates) if candidates else None,
+        costliest=_costliest_layers(page.evaluation),
+        unpacked=BITS[manifest["quantization"]["weights"]] < 8 and not target_of(manifest).packs_integers,
+        errors=error_map(manifest["layers"]),
         error_references=error_references(manifest),
-        charts=list(_range_charts(manifest)),
-        limits=[limit for limit, _, _ in _KL_WORDS],
-        cosine_limits=_COSINE_LIMITS,
-        next_command=next_command(name, manifest),
+        charts=list(range_charts(manifest)),
+        limits=KL_LIMITS,
+        cosine_limits=COSINE_LIMITS,
+        evaluate_command=evaluate_command(page.name, manifest),
+        next_command=next_command(page.name, manifest),
     )

@@ -8,7 +8,8 @@ from ..results import Compilation, Evaluation, Generation, Inspection, Manifest,
 from ..scheme import Quantization, QuantizationConfig
 from ..sizes import format_size
 from ..targets import FROM_MODEL
-from .usage import argument, command, compile_command, next_command, serve_command
+from . import history
+from .usage import argument, command, compile_command, evaluate_command, next_command, serve_command
 
 
 def row(label: str, value: object) -> str:
@@ -58,13 +59,17 @@ def inspected(result: Inspection) -> Iterator[str]:
 
 def written(result: Written) -> Iterator[str]:
     output, source = result["output"], result["source"]
-    records = result["layers"].values()
+    *earlier, run = history.runs_of(result)
     yield f"Wrote {output}: {scheme_of(result['quantization'])}"
+    yield row("original", f"{history.original_words(result)}. Licence: {history.licence_words(result)}")
+    for each in earlier:
+        yield row("earlier", f"{each['command']}: {history.changes(each)}")
     yield row("size", f"{format_size(source['size'])} -> {format_size(result['size'])} on disk")
-    for treatment in dict.fromkeys(record["treatment"] for record in records):
-        errors = [record["error"] for record in records if record["treatment"] == treatment]
-        cost = f", error {sum(errors) / len(errors):.2%} on average and {max(errors):.2%} at worst"
-        yield row(treatment, f"{len(errors)} projections" + (cost if max(errors) else ", exactly"))
+    for treatment, cost in run["treatments"].items():
+        words = ", exactly as in the source" if history.is_exact(result) else ", with no further error"
+        if cost["worst_error"]:
+            words = f", error {cost['mean_error']:.2%} on average and {cost['worst_error']:.2%} at worst"
+        yield row(treatment, f"{cost['count']} projections{words}")
     if data := result["calibration"]:
         yield row("calibrated", f"on {data['tokens']} tokens ({data['data']}), effort {result['recipe']['effort']}")
     if result.get("pushed"):
@@ -77,11 +82,7 @@ def written(result: Written) -> Iterator[str]:
         yield ""
         yield "The optimum-rbln call that compiles it:"
         yield from (f"  {line}" for line in result["export_call"].split("\n"))
-    reference = ["--reference", argument(source["name"])]
-    if adapter := source.get("adapter"):
-        reference += ["--adapter", argument(str(adapter["name"]))]
-    check = command("evaluate", argument(output), *reference, "--data", "TEXT.txt", "--save")
-    yield from next_lines(check, next_command(output, result))
+    yield from next_lines(evaluate_command(output, result), next_command(output, result))
 
 
 def error_references(manifest: Manifest) -> list[str]:
@@ -204,4 +205,7 @@ def compiled(result: Compilation) -> Iterator[str]:
 
 def reported(result: Report) -> Iterator[str]:
     yield f"Wrote {result['output']}: {result['verdict']}"
+    if comparison := result.get("comparison"):
+        yield row("compared", comparison)
+    yield from (f"  - {warning}" for warning in result.get("warnings", []))
     yield from next_lines(shlex.join(["python", "-m", "webbrowser", result["url"]]))

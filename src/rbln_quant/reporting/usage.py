@@ -4,10 +4,12 @@ import json
 import shlex
 from pathlib import Path
 
+from ..formats.files import local_path
 from ..formats.manifest import target_of
 from ..results import Manifest, Settings
 from ..scheme import QuantizationConfig
 from ..targets import npu_for
+from .history import original_of
 
 
 def command(*words: object) -> str:
@@ -32,6 +34,18 @@ def _compiled_folder(folder: str) -> str:
 
 def compile_command(folder: str, npu: str, *more: str) -> str:
     return command("compile", argument(folder), "-o", argument(_compiled_folder(folder)), "--npu", npu, *more)
+
+
+def evaluate_command(folder: str, manifest: Manifest) -> str:
+    """Against the original model, so that every run's loss counts."""
+    original = original_of(manifest)
+    words = ["--reference", argument(original["name"])]
+    if adapter := original.get("adapter"):
+        words += ["--adapter", argument(adapter.get("name"))]
+    line = command("evaluate", argument(folder), *words, "--save")
+    if not original["revision"] and not local_path(original["name"]).exists():
+        line += "    # the original is not at that path here: give its place"
+    return line
 
 
 def serve_command(folder: str, *flags: str) -> str:

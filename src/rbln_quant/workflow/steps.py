@@ -52,6 +52,8 @@ def _fingerprint(step: Step) -> str:
         inputs.append(_model_state(arguments["adapter"], arguments.get("adapter_revision"), step))
     if "data" in arguments:
         inputs.append(_state(Path(arguments["data"]), also=(CARD,)))
+    if "comparison" in arguments:
+        inputs.append(_state(Path(arguments["comparison"])))
     if "output" in arguments:
         inputs.append(_state(Path(arguments["output"]), is_output=True))
     if arguments.get("save"):

@@ -1,0 +1,66 @@
+"""What is said of an output and the NPUs: where it fits, and what only hardware could confirm."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..families import Architecture
+from ..formats.manifest import target_of
+from ..results import DeviceMemory, Manifest
+from ..scheme import QuantizationConfig
+from ..targets import FROM_MODEL, Npu, Optimum
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    max_seq_len: int
+    batch_size: int
+    num_devices: int | None  # the fewest that hold it, if any number does
+    memory: DeviceMemory | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Fit:
+    npu: Npu
+    workloads: list[Workload] = field(default_factory=list)
+    obstacle: str | None = None
+
+
+def _route_inferences(sdk: Optimum, architecture: Architecture) -> Iterator[str]:
+    route = sdk.route(architecture)
+    if architecture.sees_images:
+        yield "That the image encoder compiles on one device beside the decoder is inferred from the SDK's settings."
+    if route.eager_fault:
+        yield f"That this family needs flash attention is inferred: run as Python, {route.eager_fault}."
+    if route.causal_full_layers:
+        yield "That the compiler takes causal full-attention layers over an image, as `compile` sets them, is inferred."
+    if "phases" in route.decoder_options(0):
+        yield "The SDK would let a prompt's tokens see later ones. That `compile` prevents this is inferred."
+    if route.prefills_at_once:
+        yield "How the NPU lets a prompt's tokens see each other is inferred from related operators."
+    if architecture.has_experts or route.split:
+        yield "What the NPU's operators for experts or linear attention compute is inferred from the SDK's calls."
+
+
+def unverified(manifest: Manifest, architecture: Architecture | None) -> Iterator[str]:
+    """Those rows of docs/verification.md that bear on this output."""
+    scheme, target = QuantizationConfig.from_dict(manifest["quantization"]), target_of(manifest)
+    yield "The NPU computes in 16 bits, and the simulator in 32. Speed and serving were not measured."
+    if obstacle := manifest.get("npu_obstacle"):
+        yield f"This folder cannot run on an NPU at all: {obstacle}."
+        return
+    if target.compile_obstacle:
+        yield "vllm-rbln compiles this layout itself, and that has not been tried."
+    elif "compiled" not in manifest:
+        skipped = ", and the vendor's own fp8 test is skipped" if scheme.weights == "fp8" else ""
+        yield f"The vendor's closed compiler has not seen this folder{skipped}."
+    if manifest.get("route") == FROM_MODEL and "compiled" not in manifest:
+        yield "It takes the from_model route, built from the SDK's own layers. That the compiler takes it is inferred."
+    if scheme.weights == "int4":
+        yield "That the NPU's int4 codes run from -8 to 7 is inferred from the vendor's source."
+    if scheme.activations != "fp16":
+        yield f"The NPU may round and clip {scheme.activations} activations otherwise than the simulator does."
+    if scheme.kv_caches == "fp8":
+        yield "How the NPU scales and rounds the fp8 KV cache is inferred from the vendor's source."
+    if architecture and isinstance(target, Optimum):
+        yield from _route_inferences(target, architecture)

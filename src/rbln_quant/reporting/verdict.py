@@ -1,0 +1,109 @@
+"""What the measurements allow one to say of an output, and what weakens that."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..results import Evaluation, Manifest, Measures
+from . import history
+from .summaries import gate_failure
+
+# Rules of thumb, which the page shows: the most KL, and the least cosine, for the first two grades.
+KL_LIMITS, COSINE_LIMITS = (0.05, 0.2), (0.99, 0.95)
+_TONES = ("good", "fair", "poor")
+_GRADES = ("close to the reference", "a noticeable loss", "a large loss")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: str  # good, fair, poor or unknown
+    headline: str
+    figures: str
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.headline}: {self.figures}"
+
+
+def _grades(measures: Measures) -> tuple[int, int]:
+    """The worst and the best that the interval allows."""
+    kl = measures["kl"] or 0
+    low, high = measures["kl_interval"] or (kl, kl)
+    return sum(high > limit for limit in KL_LIMITS), sum(low > limit for limit in KL_LIMITS)
+
+
+def _kl_words(measures: Measures) -> str:
+    interval = measures["kl_interval"]
+    spread = f"95% interval {interval[0]:.4f} to {interval[1]:.4f}" if interval else "no interval"
+    return f"KL {measures['kl']:.4f} ({spread})"
+
+
+def _scored(evaluation: Evaluation) -> list[Measures]:
+    return [measures for measures in (evaluation, evaluation["images"]) if measures and measures["kl"] is not None]
+
+
+def _graded(evaluation: Evaluation) -> tuple[int, str, str] | None:
+    """The grade, in words too, and the figures behind it. The worse of text and images counts."""
+    if (cosine := evaluation["cosine"]) is not None:
+        grade = sum(cosine < limit for limit in COSINE_LIMITS)
+        return grade, _GRADES[grade], f"cosine {cosine:.4f} to its embeddings."
+    if evaluation["kl"] is None:
+        return None
+    text, *images = _scored(evaluation)
+    worst, best = max(map(_grades, [text, *images]))
+    words = _GRADES[worst] if worst == best else f"either {_GRADES[best]} or {_GRADES[worst]}"
+    if (worst, best) != _grades(text):
+        words += " on answers about images"
+    figures = f"{_kl_words(text)}, {text['top1']:.1%} top-1 agreement."
+    return worst, words, figures + "".join(f" On answers about images, {_kl_words(each)}." for each in images)
+
+
+def _reference_warnings(manifest: Manifest, reference: str) -> Iterator[str]:
+    original, *outputs = history.sources_of(manifest)
+    if history.is_named(original, reference):
+        if history.came_quantized(manifest):
+            yield "The reference is itself quantized, so what it lost from the float model is not in these figures."
+    elif any(history.is_named(output, reference) for output in outputs):
+        yield (
+            "The reference is an earlier output of rbln-quant, so the loss up to there is not in these figures. "
+            "Evaluate against the original."
+        )
+
+
+def _evaluation_warnings(manifest: Manifest, evaluation: Evaluation) -> Iterator[str]:
+    yield from (note for note in evaluation["notes"] if note.startswith("Warning"))
+    if evaluation["reference"]:
+        yield from _reference_warnings(manifest, evaluation["reference"])
+    highs = [measures["kl_interval"][1] for measures in _scored(evaluation) if measures["kl_interval"]]
+    if evaluation["passed"] and (limit := evaluation["max_kl"]) is not None and max(highs, default=0) > limit:
+        yield f"It passed --max-kl {limit}, but the interval reaches past that. More --samples would settle it."
+    for name, task in evaluation["tasks"].items():
+        if task["reference_accuracy"] is None or task["stderr"] is None or task["reference_stderr"] is None:
+            continue
+        if task["reference_accuracy"] - task["accuracy"] > 1.96 * math.hypot(task["stderr"], task["reference_stderr"]):
+            yield (
+                f"On {name} it scores {task['accuracy']:.1%} against the reference's "
+                f"{task['reference_accuracy']:.1%}, a larger drop than chance explains."
+            )
+
+
+def judge(manifest: Manifest, evaluation: Evaluation | None) -> Verdict:
+    suspect = list(manifest.get("suspect", {}).values())
+    found = [*suspect, *(_evaluation_warnings(manifest, evaluation) if evaluation else [])]
+    warnings = [re.sub(r"^Warning: the ", "The ", warning).removeprefix("Warning: ") for warning in found]
+    graded = _graded(evaluation) if evaluation else None
+    if evaluation is None or graded is None:
+        headline = "Suspect, and not yet compared with a reference" if suspect else "Not yet compared with a reference"
+        return Verdict("poor" if suspect else "unknown", headline, history.weights_sentence(manifest), warnings)
+    grade, words, figures = graded
+    if not evaluation["passed"]:
+        has_limit = evaluation["max_kl"] is not None or evaluation["cosine"] is not None
+        return Verdict(
+            "poor", "Failed its gate", f"{gate_failure(evaluation)}. {figures}" if has_limit else figures, warnings
+        )
+    if suspect:
+        words = f"Suspect, and measured as {words}"
+    elif warnings:
+        words += ", with a warning" if len(warnings) == 1 else ", with warnings"
+    return Verdict(_TONES[max(grade, 1) if warnings else grade], words[0].upper() + words[1:], figures, warnings)
