@@ -383,7 +383,7 @@ def test_the_benchmarks_task_files_mark_answers(folder):
     assert _marks(part) == ("exact_match,last-number", [1, 0, 1])
 
 
-def test_evaluate_reports_both_accuracies(folder, llama, out, cli):
+def test_evaluate_and_compare_report_both_accuracies(folder, llama, out, cli):
     choice, writing = written(folder, CHOICE), written(folder, WRITING)
     rbln_quant.quantize(llama, out, weights="fp8", activations="fp8", kv_cache="fp8", npu=REBEL, **SMALL)
     before = contents(out)
@@ -398,6 +398,11 @@ def test_evaluate_reports_both_accuracies(folder, llama, out, cli):
             assert scores[name]["samples"] == 10
             assert scores[name][f"{prefix}accuracy"] == pytest.approx(theirs[name][key.format("")])
             assert scores[name][f"{prefix}stderr"] == pytest.approx(theirs[name][key.format("_stderr")])
+
+    compared = rbln_quant.compare([out, llama], reference=llama, tasks=choice, task_samples=10, samples=2, seq_len=32)
+    assert compared["candidates"][0]["tasks"] == {"choice": scores["choice"]}
+    (paired,) = [each for each in compared["pairs"][0]["differences"] if each["measure"] == "choice"]
+    assert paired["difference"] == pytest.approx(scores["choice"]["accuracy"] - scores["choice"]["reference_accuracy"])
 
 
 def test_a_recipe_names_task_files_from_its_folder(folder, llama):
