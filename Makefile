@@ -40,8 +40,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 demo: .venv/installed
 	$(BIN)/rbln-quant quantize "$(MODEL)" -o out/demo --weights int4 --overwrite
-	$(BIN)/rbln-quant evaluate out/demo --reference "$(MODEL)" --data examples/scoring.txt --save
+	$(BIN)/rbln-quant evaluate out/demo --reference "$(MODEL)" --save
 	$(BIN)/rbln-quant generate out/demo "What is the capital of France?" --chat --max-new-tokens 40
+	$(BIN)/rbln-quant report out/demo -o out/demo.html
 
 test: .venv/installed-dev
 	$(PYTEST)

@@ -2,49 +2,34 @@
 
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 
 import pytest
-from support import CORPUS, ROOT, TEXT
+from manual import README, WALKTHROUGH, blocks, commands, furnished, run
+from support import ROOT
 
 import rbln_quant
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A local folder comes before a Hub id of the same name.
-STAND_INS = {
-    "model": "base-llama",
-    "model-gptq": "autoround-gptq-sym",
-    "someone/model-FP8": "ct-fp8-kv",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "base-llama",
-    "examples/HuggingFaceTB/SmolLM2-135M-Instruct": "base-llama",
-}
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+# test_walkthrough.py runs the other two.
+WITH_COMMANDS = [page for page in PAGES if blocks(page) and page not in (README, WALKTHROUGH)]
 
 
-def blocks(page):
-    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_commands(page, tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples").parent)
-    shutil.copy(TEXT, "calibration.txt")
-    for name, sample in STAND_INS.items():
-        shutil.copytree(CORPUS / sample, name)
+    monkeypatch.chdir(furnished(tmp_path))
     names = {}
     for language, block in blocks(page):
         if language == "python":
             exec(block, names)
             continue
-        for program, *words in filter(None, (shlex.split(line, comments=True) for line in block.splitlines())):
+        for program, *words in commands(block):
             if program == "torchrun":
                 loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
                 subprocess.run([sys.executable, "-m", "torch.distributed.run", *words], check=True, env=loopback)
-                continue
-            result, needs_compiler = cli(*words), words[0] == "compile" and "--dry-run" not in words
-            assert (program, result.exit_code) == ("rbln-quant", 3 * needs_compiler), result.output
+            else:
+                run(cli, program, *words)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
