@@ -7,13 +7,14 @@ import shutil
 from support import CORPUS, ROOT, TEXT
 
 README, WALKTHROUGH = ROOT / "README.md", ROOT / "docs" / "walkthrough.md"
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A local folder comes before a Hub id of the same name.
 STAND_INS = {
     "model": "base-llama",
     "model-gptq": "autoround-gptq-sym",
     "someone/model-FP8": "ct-fp8-kv",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "base-llama",
-    "examples/HuggingFaceTB/SmolLM2-135M-Instruct": "base-llama",
+    INSTRUCT: "base-llama",
+    f"examples/{INSTRUCT}": "base-llama",
 }
 
 
@@ -31,6 +32,7 @@ def furnished(folder):
     shutil.copy(TEXT, folder / "calibration.txt")
     for name, sample in STAND_INS.items():
         shutil.copytree(CORPUS / sample, folder / name)
+    (folder / INSTRUCT / "chat_template.jinja").write_text("{{ messages[0].content }}")
     return folder
 
 
