@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 
-from support import CORPUS, ROOT, TEXT
+from support import CORPUS, ROOT, TEXT, family_model
 
 README, WALKTHROUGH = ROOT / "README.md", ROOT / "docs" / "walkthrough.md"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,7 +13,6 @@ STAND_INS = {
     "model": "base-llama",
     "model-gptq": "autoround-gptq-sym",
     "someone/model-FP8": "ct-fp8-kv",
-    INSTRUCT: "base-llama",
     f"examples/{INSTRUCT}": "base-llama",
 }
 
@@ -32,6 +31,7 @@ def furnished(folder):
     shutil.copy(TEXT, folder / "calibration.txt")
     for name, sample in STAND_INS.items():
         shutil.copytree(CORPUS / sample, folder / name)
+    shutil.copytree(family_model("llama"), folder / INSTRUCT)  # whose context is long enough for the walkthrough
     (folder / INSTRUCT / "chat_template.jinja").write_text("{{ messages[0].content }}")
     return folder
 

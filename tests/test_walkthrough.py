@@ -92,6 +92,6 @@ def test_the_walkthrough_leads_from_plan_to_the_compiler(cli):
 def test_the_demo_needs_no_text_of_its_own(cli):
     words = ["make", "--dry-run", "--no-print-directory", "--assume-old=.venv/installed", "demo"]
     lines = commands(subprocess.check_output(words, cwd=ROOT, text=True))
-    printed = follow(cli, [[Path(program).name, *words] for program, *words in lines])
-    assert "built-in" in printed["evaluate"]
-    assert re.search(r"KL \S+ \(95% interval", text_of("out/demo.html"))
+    follow(cli, [[Path(program).name, *words] for program, *words in lines])
+    page = text_of("out/demo.html")
+    assert re.search(r"KL \S+ \(95% interval", page) and "tokens of the built-in" in page
