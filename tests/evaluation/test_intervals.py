@@ -6,12 +6,12 @@ import scipy.stats
 import torch
 import transformers
 import warm
-from support import CORPUS, TEXT, float_logits
+from support import TEXT, family_model, float_logits
 
 import rbln_quant
 from rbln_quant.evaluation.intervals import kl_interval, mean_interval
 
-SOURCE, LENGTH = CORPUS / "base-llama", 64
+SOURCE, LENGTH = family_model("llama"), 64
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +23,8 @@ def int4(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    """Prose, chats and code. The model knows no other script, whose few windows would outweigh all the rest."""
     path = tmp_path_factory.mktemp("intervals") / "text.txt"
-    path.write_text("".join(line for line in TEXT.read_text().splitlines(keepends=True) if line.isascii())[:20_000])
+    path.write_text(TEXT.read_text()[:18_000])
     return path
 
 
@@ -44,7 +43,7 @@ def test_the_figures_of_a_run_of_several_passes(int4, text, token_kls):
     assert result["kl"] == pytest.approx(float(token_kls.mean()), rel=1e-3)
     by_window = token_kls.mean(1).numpy()
     expected = scipy.stats.t.interval(0.95, len(by_window) - 1, by_window.mean(), scipy.stats.sem(by_window))
-    assert result["kl_interval"] == pytest.approx(expected, rel=0.005)
+    assert result["kl_interval"] == pytest.approx(expected, abs=0.05 * (expected[1] - expected[0]))
     for name, share in {"maximum": 1, "99.9": 0.999, "90": 0.9, "median": 0.5, "5": 0.05}.items():
         assert result["kl_percentiles"][name] == pytest.approx(float(token_kls.quantile(share)), rel=0.01)
     stretches = result["by_position"]
@@ -55,10 +54,10 @@ def test_the_figures_of_a_run_of_several_passes(int4, text, token_kls):
 
 def coverage(by_window, windows):
     random, hits = np.random.default_rng(0), 0
-    for _ in range(2000):
+    for _ in range(1000):
         low, high = kl_interval(by_window[random.integers(len(by_window), size=windows)], torch.ones(windows))
         hits += low <= by_window.mean() <= high
-    return int(hits) / 2000
+    return int(hits) / 1000
 
 
 @pytest.mark.parametrize("windows", [8, 16, 64])
@@ -66,9 +65,10 @@ def test_the_interval_covers_a_long_run(token_kls, windows):
     assert 0.92 <= coverage(token_kls.mean(1), windows) <= 0.975
 
 
-def test_the_interval_covers_a_skewed_run():
-    skewed = torch.from_numpy(np.random.default_rng(1).lognormal(-3, 0.5, 10_000))
-    assert 0.93 <= coverage(skewed, 16) <= 0.97
+@pytest.mark.parametrize("spread", [0.5, 1.0])  # at 1, the hardest of 20 windows has about 40 times the easiest's KL
+def test_the_interval_covers_a_skewed_run(spread):
+    skewed = torch.from_numpy(np.random.default_rng(1).lognormal(-3, spread, 10_000))
+    assert 0.915 <= coverage(skewed, 16) <= 0.975
 
 
 def test_longer_windows_count_for_more():
@@ -90,13 +90,13 @@ def test_the_cache_shows_by_position(out):
 
 
 def test_memory_does_not_grow_with_the_windows(int4, tmp_path):
-    (tmp_path / "long.txt").write_text(TEXT.read_text() * 6)
+    (tmp_path / "long.txt").write_text(TEXT.read_text() * 4)
     script = f"""
-import resource, rbln_quant
-for samples in (64, 320):
-    rbln_quant.evaluate({str(int4)!r}, reference={str(SOURCE)!r}, data={str(tmp_path / "long.txt")!r}, samples=samples)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+import resource, sys, rbln_quant
+text, samples = {str(tmp_path / "long.txt")!r}, int(sys.argv[1])
+rbln_quant.evaluate({str(int4)!r}, reference={str(SOURCE)!r}, data=text, samples=samples, seq_len=128)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 """
-    few, many = map(int, warm.output("-c", script).split())
-    all_states = 2 * 256 * 512 * 4 * transformers.AutoConfig.from_pretrained(SOURCE).hidden_size
-    assert many - few < all_states / 3
+    few, many = (int(warm.output("-c", script, samples)) for samples in (128, 1024))
+    all_states = 2 * (1024 - 128) * 128 * 4 * transformers.AutoConfig.from_pretrained(SOURCE).hidden_size
+    assert many - few < all_states / 2

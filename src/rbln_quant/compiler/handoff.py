@@ -11,7 +11,7 @@ from ..formats.checkpoint import CARD, Checkpoint
 from ..formats.describe import Source, describe, identify
 from ..formats.files import local_path
 from ..formats.kept import KeptFolder
-from ..formats.manifest import EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
+from ..formats.manifest import COMPARISON, EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
 from ..formats.output import read_output
 from ..formats.staging import Staging, check_output
 from ..formats.watching import SourceWatch
@@ -185,7 +185,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
 def _export(checkpoint: Checkpoint, output: Path, *, interpreter: Interpreter, export: Export, overwrite: bool) -> None:
     staging, watch = Staging(output), SourceWatch(checkpoint)
     with staging.held(overwrite=overwrite), watch.blamed():
-        copied = [checkpoint.folder.stamp(file) for file in (CARD, EVALUATION)]
+        copied = [checkpoint.folder.stamp(file) for file in (CARD, EVALUATION, COMPARISON)]
         job = [export, str(interpreter.python), interpreter.version, watch.stamps(companions=True), copied]
         kept = KeptFolder(staging, job)
         if not kept.resume():
@@ -203,7 +203,7 @@ def _complete(folder: Path, checkpoint: Checkpoint, compiled: dict[str, object])
         raise SdkError("The SDK finished without writing a compiled model. Check that rebel-compiler is intact.")
     # The vendor derives generation_config.json from config.json, losing extra EOS ids and sampling defaults.
     checkpoint.copy_companions(folder)
-    for file in filter(origin.exists, (CARD, EVALUATION)):
+    for file in filter(origin.exists, (CARD, EVALUATION, COMPARISON)):
         shutil.copyfile(origin.path / file, folder / file)
     of_float_model: dict[str, object] = {
         "format_version": FORMAT_VERSION,

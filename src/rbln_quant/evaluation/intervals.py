@@ -7,34 +7,46 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 
-def _margin(sums: Tensor, counts: Tensor) -> float:
-    """Student's, for the mean over all tokens of windows whose lengths may differ."""
-    windows, mean = len(sums), sums.sum() / counts.sum()
-    error = float(((sums - mean * counts).square().sum() / (windows * (windows - 1))).sqrt() / counts.mean())
-    return float(stdtrit(windows - 1, 0.975)) * error
+def _spread(sums: Tensor, counts: Tensor) -> tuple[float, Tensor]:
+    """The mean over all tokens, and each window's departure from it. Longer windows count for more."""
+    sums, counts = sums.double(), counts.double()
+    mean = sums.sum() / counts.sum()
+    return float(mean), (sums - mean * counts) / counts.mean()
+
+
+def _standard_error(departures: Tensor) -> float:
+    return float(departures.std()) / math.sqrt(len(departures))
 
 
 def mean_interval(sums: Tensor, counts: Tensor) -> list[float] | None:
-    """From each window's sum and its number of tokens. A single window gives none."""
+    """Student's interval, from each window's sum and its number of tokens. A single window gives none."""
     if len(sums) < 2:
         return None
-    sums, counts = sums.double(), counts.double()
-    mean, margin = float(sums.sum() / counts.sum()), _margin(sums, counts)
+    mean, departures = _spread(sums, counts)
+    margin = float(stdtrit(len(sums) - 1, 0.975)) * _standard_error(departures)
     return [mean - margin, mean + margin]
 
 
 def kl_interval(sums: Tensor, counts: Tensor) -> list[float] | None:
-    """A few windows have far more KL than most, so the interval is even on a logarithmic scale."""
-    interval = mean_interval(sums.clamp(min=0), counts)
-    if interval is None or interval[1] == 0:
-        return interval
-    low, high = interval
-    mean, factor = (low + high) / 2, math.exp((high - low) / (low + high))
-    return [mean / factor, mean * factor]
+    """A few windows have far more KL than most, and a sample that misses them is too low and looks too certain.
+
+    So the interval is taken on a logarithmic scale, and its high end has the Cornish-Fisher term for skewness.
+    """
+    windows = len(sums)
+    if windows < 2:
+        return None
+    mean, departures = _spread(sums.clamp(min=0), counts)
+    error, quantile, skewness = _standard_error(departures), float(stdtrit(windows - 1, 0.975)), 0.0
+    if error == 0:
+        return [mean, mean]
+    if windows > 2:
+        skewness = float((departures / departures.std()).pow(3).sum()) * windows / ((windows - 1) * (windows - 2))
+    further = max(skewness, 0) * (1 + 2 * quantile**2) / (6 * math.sqrt(windows))
+    return [mean * math.exp(-quantile * error / mean), mean * math.exp((quantile + further) * error / mean)]
 
 
 def percentiles(values: Tensor) -> dict[str, float]:
-    """Those that llama.cpp prints, interpolated as it does."""
+    """Interpolated between the nearest two values."""
     shares = {"maximum": 100, "99.9": 99.9, "99": 99, "95": 95, "90": 90, "median": 50}
     shares |= {"10": 10, "5": 5, "1": 1, "0.1": 0.1, "minimum": 0}
     found = np.percentile(values.clamp(min=0).numpy(), list(shares.values()))
