@@ -42,7 +42,7 @@ def test_it_agrees_with_evaluate_and_runs_the_reference_once(here, monkeypatch):
     for name, candidate in zip(names, result["candidates"], strict=True):
         alone = rbln_quant.evaluate(name, **SCORED)
         assert {key: candidate[key] for key in alone} == alone | {"npu": REBEL}
-    assert result["passed"] and len(result["pairs"]) == 6
+    assert result["best"] == "int8" and result["passed"] and len(result["pairs"]) == 6
     assert result["candidates"][0]["weights"] < result["candidates"][3]["weights"]
     assert any(PRODUCERS.name in note and "convert" in note for note in result["notes"])
 

@@ -45,6 +45,26 @@ def kl_interval(sums: Tensor, counts: Tensor) -> list[float] | None:
     return [mean * math.exp(-quantile * error / mean), mean * math.exp((quantile + further) * error / mean)]
 
 
+def _ratio_is_not_one(first: Tensor, second: Tensor, counts: Tensor) -> bool:
+    (ours, our_departures), (theirs, their_departures) = _spread(first, counts), _spread(second, counts)
+    if min(ours, theirs) <= 0:
+        return max(ours, theirs) > 0
+    error = _standard_error(our_departures / ours - their_departures / theirs)
+    return abs(math.log(ours / theirs)) > float(stdtrit(len(counts) - 1, 0.975)) * error
+
+
+def kl_difference_interval(first: Tensor, second: Tensor, counts: Tensor) -> list[float] | None:
+    """One window that is very hard for both can stretch Student's interval past zero, though the ratio is plain.
+
+    Then the sign is certain, and the size gets an interval on a logarithmic scale.
+    """
+    interval = mean_interval(first - second, counts)
+    if interval is None or not interval[0] < 0 < interval[1] or not _ratio_is_not_one(first, second, counts):
+        return interval
+    mean, margin = sum(interval) / 2, (interval[1] - interval[0]) / 2
+    return sorted(mean * math.exp(sign * margin / mean) for sign in (-1, 1))
+
+
 def percentiles(values: Tensor) -> dict[str, float]:
     """Interpolated between the nearest two values."""
     shares = {"maximum": 100, "99.9": 99.9, "99": 99, "95": 95, "90": 90, "median": 50}

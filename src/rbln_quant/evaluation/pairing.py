@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from ..results import Difference, Pair
-from .intervals import mean_interval
+from .intervals import kl_difference_interval, mean_interval
 from .scores import Observed
 
 
-def _difference(measure: str, sums: Tensor, counts: Tensor, *, if_lower: str, if_higher: str) -> Difference:
-    interval, better = mean_interval(sums, counts), None
+def _difference(measure: str, mean: Tensor, interval: list[float] | None, *, if_lower: str, if_higher: str) -> Difference:
+    better = None
     if interval and interval[1] < 0:
         better = if_lower
     elif interval and interval[0] > 0:
         better = if_higher
-    return Difference(measure=measure, difference=float(sums.sum() / counts.sum()), interval=interval, better=better)
+    return Difference(measure=measure, difference=float(mean), interval=interval, better=better)
 
 
 def _differences(first: str, second: str, observed: Mapping[str, Observed]) -> Iterator[Difference]:
@@ -25,13 +25,15 @@ def _differences(first: str, second: str, observed: Mapping[str, Observed]) -> I
     ours, theirs = observed[first], observed[second]
 
     def of_scores(measure: str, values: Tensor) -> Difference:
-        return _difference(measure, values, torch.ones_like(values), if_lower=second, if_higher=first)
+        interval = mean_interval(values, torch.ones_like(values))
+        return _difference(measure, values.mean(), interval, if_lower=second, if_higher=first)
 
     if ours.cosines and theirs.cosines:
         yield of_scores("cosine", torch.cat(ours.cosines) - torch.cat(theirs.cosines))
     for measure, a, b in (("kl", ours.text, theirs.text), ("image_kl", ours.images, theirs.images)):
         if a.tokens:
-            yield _difference(measure, a.kls - b.kls, a.counts, if_lower=first, if_higher=second)
+            mean, interval = (a.kls - b.kls).sum() / a.counts.sum(), kl_difference_interval(a.kls, b.kls, a.counts)
+            yield _difference(measure, mean, interval, if_lower=first, if_higher=second)
     for task, outcome in ours.tasks.items():
         yield of_scores(task, torch.tensor(outcome.by_question) - torch.tensor(theirs.tasks[task].by_question))
 

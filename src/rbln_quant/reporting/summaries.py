@@ -42,7 +42,7 @@ def inspected(result: Inspection) -> Iterator[str]:
     if result["ready"]:
         yield ""
         yield f"Written by rbln-quant: {scheme_of(result['ready'])}."
-        yield from next_lines(command("evaluate", source, "--data", "TEXT.txt"))
+        yield from next_lines(command("evaluate", source))
     elif conversion:
         yield ""
         yield f"Converting gives {scheme_of(conversion['quantization'])}, {format_size(conversion['size'])}:"
@@ -169,7 +169,7 @@ def generated(result: Generation) -> Iterator[str]:
     end = "the model's end token" if result["stopped_by"] == "eos" else "the length limit"
     yield ""
     yield f"{len(result['tokens'])} tokens, up to {end}."
-    yield from next_lines(command("evaluate", argument(result["checkpoint"]), "--data", "TEXT.txt"))
+    yield from next_lines(command("evaluate", argument(result["checkpoint"])))
 
 
 def _options(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
