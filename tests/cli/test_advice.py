@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 
 import pytest
 from support import ATOM, CORPUS, MOE, REBEL, TEXT, edited, family_model, random_model
@@ -18,7 +17,6 @@ FEW = ["--samples", "2", "--seq-len", "64"]
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(TEXT, "TEXT.txt")
 
 
 def suggested(result):

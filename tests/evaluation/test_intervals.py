@@ -100,13 +100,15 @@ def test_the_cache_shows_by_position(out):
 
 
 def test_memory_does_not_grow_with_the_windows(int4, tmp_path):
-    (tmp_path / "long.txt").write_text(TEXT.read_text() * 4)
+    (tmp_path / "long.txt").write_text(TEXT.read_text() * 3)
     script = f"""
-import resource, sys, rbln_quant
-text, samples = {str(tmp_path / "long.txt")!r}, int(sys.argv[1])
-rbln_quant.evaluate({str(int4)!r}, reference={str(SOURCE)!r}, data=text, samples=samples, seq_len=128)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+import resource, rbln_quant
+from rbln_quant.evaluation import scores
+run = scores.run_streams
+scores.run_streams = lambda *args: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024) or run(*args)
+text = {str(tmp_path / "long.txt")!r}
+rbln_quant.evaluate({str(int4)!r}, reference={str(SOURCE)!r}, data=text, samples=768, seq_len=128)
 """
-    few, many = (int(warm.output("-c", script, samples)) for samples in (128, 1024))
-    all_states = 2 * (1024 - 128) * 128 * 4 * transformers.AutoConfig.from_pretrained(SOURCE).hidden_size
-    assert many - few < all_states / 2
+    peaks = list(map(int, warm.output("-c", script).split()))[3:]  # once the allocator has settled
+    states_of_a_pass = 2 * 8192 * 4 * transformers.AutoConfig.from_pretrained(SOURCE).hidden_size
+    assert len(peaks) == 9 and peaks[-1] - peaks[0] < 4 * states_of_a_pass

@@ -170,7 +170,7 @@ def test_given_beside_and_alone_write_the_merged_weights(cli, base, source, tmp_
         assert "is merged into" in (out / "README.md").read_text()
 
         suggested = next(line for line in result.stdout.splitlines() if "rbln-quant evaluate" in line)
-        check = shlex.split(suggested.replace("TEXT.txt", str(TEXT)))[1:]
+        check = shlex.split(suggested)[1:]
         assert cli(*check, "--samples", 1, "--seq-len", 32, "--max-kl", 0.002).exit_code == 0
     merged, written = with_peft(base, adapter).merge_and_unload().state_dict(), tensors(out)
     assert relative(weight(written, Q_PROJ), merged[f"{Q_PROJ}.weight"]) < 0.01

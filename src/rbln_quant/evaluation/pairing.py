@@ -11,7 +11,9 @@ from .intervals import kl_difference_interval, mean_interval
 from .scores import Observed
 
 
-def _difference(measure: str, mean: Tensor, interval: list[float] | None, *, if_lower: str, if_higher: str) -> Difference:
+def _difference(
+    measure: str, mean: Tensor, interval: list[float] | None, *, if_lower: str, if_higher: str
+) -> Difference:
     better = None
     if interval and interval[1] < 0:
         better = if_lower

@@ -167,7 +167,11 @@ class Output:
         return {"metadata": {"total_size": self.size}, "weight_map": dict(sorted(places.items()))}
 
     def config(self) -> dict[str, Any]:
-        return float_config(self.source) | self.target.config_entries(self.contents)
+        config, entries = float_config(self.source), self.target.config_entries(self.contents)
+        for key, entry in entries.items():
+            is_nested = isinstance(entry, dict) and isinstance(config.get(key), dict)
+            config[key] = entry | config[key] if is_nested else entry
+        return config
 
 
 def read_output(source: Source, manifest: Manifest) -> Output:

@@ -118,5 +118,5 @@ class Target(ABC):
         return f"{attention}.k_scale", f"{attention}.v_scale"
 
     def config_entries(self, contents: Contents) -> dict[str, Any]:
-        """What config.json needs beside the float model's settings."""
+        """What config.json needs beside the float model's settings. A nested config gets only what it lacks."""
         return {"quantization_config": compressed_tensors_config(contents.scheme, contents.grid, contents.in_float)}

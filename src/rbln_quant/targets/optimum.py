@@ -65,11 +65,11 @@ class Optimum(Target):
         architecture, entries = contents.architecture, super().config_entries(contents)
         route, tower = self.route(architecture), architecture.outer.get("vision_config")
         if tower and (needed := route.tower_entries(TowerConfig(architecture))):
-            entries["vision_config"] = needed | tower
+            entries["vision_config"] = needed
         if not route.loader_fault:
             return entries
         if key := architecture.config_key:
-            return entries | {key: architecture.float_config()[key] | {route.guard_key: GUARD}}
+            return entries | {key: {route.guard_key: GUARD}}
         return entries | {route.guard_key: GUARD}
 
     def notes(self, contents: Contents) -> list[str]:
