@@ -49,7 +49,7 @@ def test_family(name, chats, tmp_path):
     assert relative(rounded, expected) < 0.06
 
     result = rbln_quant.quantize(source, folded, weights="int8", effort="balanced", **scales, **DATA)
-    assert result["calibration"]["images"] > 0
+    assert result["calibration"]["images"] > 0 and result["task"] == "image-text-to-text"
     assert relative(vision_logits(folded, inputs), expected) < 0.15
     rotated = "rotate_residual" in [step["step"] for step in result["steps"]]
     assert rotated != any("stream is not rotated" in note for note in result["notes"])

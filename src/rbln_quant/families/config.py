@@ -56,5 +56,11 @@ class DecoderConfig:
             raise bad_setting(key, f"a positive whole number, at most {most}", value)
         return value
 
+    def whole_number(self, key: str) -> int:
+        value = self.get(key)
+        if type(value) is not int:
+            raise bad_setting(key, "a whole number", value)
+        return value
+
     def positive(self, key: str) -> float:
         return positive_number(key, self.get(key))

@@ -136,10 +136,7 @@ def _with_shared_expert(config: DecoderConfig, block: BlockSpec) -> BlockSpec:
 def _qwen2_window(config: DecoderConfig, index: int) -> int | None:
     if not config.get("use_sliding_window"):
         return None
-    first_full = config.get("max_window_layers")
-    if type(first_full) is not int:
-        raise bad_setting("max_window_layers", "a whole number", first_full)
-    return window_of(config, index, slides=index % 2 == 0 and index < first_full)
+    return window_of(config, index, slides=index < config.whole_number("max_window_layers") and index % 2 == 0)
 
 
 def _qwen2_block(config: DecoderConfig, index: int) -> BlockSpec:

@@ -12,7 +12,7 @@ from .blocks import (
     switched_biases,
     window_of,
 )
-from .config import DecoderConfig, bad_setting
+from .config import DecoderConfig
 from .spec import BlockSpec, ModelSpec
 
 SENTENCEPIECE_TOKENIZER = "LlamaTokenizer"  # a class with those rules built in, which many byte-level tokenizers name
@@ -62,10 +62,7 @@ MISTRAL = ModelSpec(
 def _qwen_window(config: DecoderConfig, index: int) -> int | None:
     if not config.get("use_sliding_window"):
         return None
-    first_sliding = config.get("max_window_layers")
-    if type(first_sliding) is not int:
-        raise bad_setting("max_window_layers", "a whole number", first_sliding)
-    return window_of(config, index, slides=index >= first_sliding)
+    return window_of(config, index, slides=index >= config.whole_number("max_window_layers"))
 
 
 def _qwen2_block(config: DecoderConfig, index: int) -> BlockSpec:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import some
 from ..formats.checkpoint import CONFIG, INDEX
+from ..formats.describe import Source
 from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
 from ..formats.tokenizer_files import write_companions
 from ..planning import Plan
@@ -48,6 +49,13 @@ def _error_reference(record: ProjectionRecord, *, decoded: bool) -> str:
     return f"the calibration outputs of a refit of {weights}" if record["treatment"] == FITTED else weights
 
 
+def _task(source: Source) -> str:
+    """As the Hub names it."""
+    if source.embeds:
+        return "feature-extraction"
+    return "image-text-to-text" if source.architecture.sees_images else "text-generation"
+
+
 def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRecord | None) -> None:
     write_companions(plan.source.checkpoint, folder, relabelled=bool(plan.source.architecture.relabelling))
     write_json(folder / CONFIG, plan.output.config())
@@ -69,7 +77,7 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
         weights=str(plan.grid),
         size=plan.output.size,
         source=origin_of(plan.source, earlier),
-        task="feature-extraction" if plan.source.embeds else "text-generation",
+        task=_task(plan.source),
         architecture=plan.source.architecture.class_name,
         route=plan.output.target.route_name(plan.source.architecture),
         npu_obstacle=plan.output.target.npu_obstacle(plan.source.architecture, plan.scheme.weights),
