@@ -71,7 +71,7 @@ def test_the_interval_covers_a_skewed_run(spread):
     assert 0.915 <= coverage(skewed, 16) <= 0.975
 
 
-@pytest.mark.parametrize(("ratio", "least", "most"), [(1, 0.02, 0.07), (3, 0.98, 1)])
+@pytest.mark.parametrize(("ratio", "least", "most"), [(1, 0.01, 0.06), (3, 0.98, 1)])
 def test_how_often_two_models_are_told_apart_on_very_uneven_windows(ratio, least, most):
     random, told = np.random.default_rng(2), 0
     for _ in range(500):

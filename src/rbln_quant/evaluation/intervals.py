@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
 from torch import Tensor
 
 
@@ -45,23 +45,23 @@ def kl_interval(sums: Tensor, counts: Tensor) -> list[float] | None:
     return [mean * math.exp(-quantile * error / mean), mean * math.exp((quantile + further) * error / mean)]
 
 
-def _ratio_is_not_one(first: Tensor, second: Tensor, counts: Tensor) -> bool:
-    (ours, our_departures), (theirs, their_departures) = _spread(first, counts), _spread(second, counts)
-    if min(ours, theirs) <= 0:
-        return max(ours, theirs) > 0
-    error = _standard_error(our_departures / ours - their_departures / theirs)
-    return abs(math.log(ours / theirs)) > float(stdtrit(len(counts) - 1, 0.975)) * error
+def _nearly_all_agree(differences: Tensor) -> bool:
+    """The sign test, at 1%, in the direction of their sum."""
+    against = int((differences * differences.sum() <= 0).sum())
+    return 2 * float(bdtr(against, len(differences), 0.5)) <= 0.01
 
 
 def kl_difference_interval(first: Tensor, second: Tensor, counts: Tensor) -> list[float] | None:
-    """One window that is very hard for both can stretch Student's interval past zero, though the ratio is plain.
+    """One window that is very hard for both can stretch Student's interval past zero, though all point the same way.
 
     Then the sign is certain, and the size gets an interval on a logarithmic scale.
     """
     interval = mean_interval(first - second, counts)
-    if interval is None or not interval[0] < 0 < interval[1] or not _ratio_is_not_one(first, second, counts):
+    if interval is None or not interval[0] < 0 < interval[1] or not _nearly_all_agree(first - second):
         return interval
     mean, margin = sum(interval) / 2, (interval[1] - interval[0]) / 2
+    if margin > 3 * abs(mean):  # the few windows that disagree are the hard ones
+        return interval
     return sorted(mean * math.exp(sign * margin / mean) for sign in (-1, 1))
 
 
