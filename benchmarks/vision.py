@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import rbln_quant
-from rbln_quant.data import windows
+from rbln_quant.data import calibration_set
 from rbln_quant.data.processor import load_processor
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
@@ -102,7 +102,7 @@ def main():
         (options, pictures), folder, start = JOBS[job], args.work / job, time.perf_counter()
         if not folder.exists():
             with mock.patch.object(
-                windows, "BUILTIN_PICTURES", windows.BUILTIN_PICTURES if pictures is None else pictures
+                calibration_set, "BUILTIN_PICTURES", calibration_set.BUILTIN_PICTURES if pictures is None else pictures
             ):
                 rbln_quant.quantize(args.model, folder, weights="int4", **options)
         seconds, found = time.perf_counter() - start, kl(load(folder, towers), cases)

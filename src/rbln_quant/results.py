@@ -50,6 +50,9 @@ class Origin(TypedDict):
     edited: NotRequired[bool]  # we wrote it, but its tensors or config are no longer as its manifest says
 
 
+MIXED_WITH = " + "  # between the names of several sources of data
+
+
 class DataRecord(TypedDict):
     data: str
     sequences: int

@@ -32,6 +32,11 @@ class Grid:
     per_tensor: bool = False
     block_size: tuple[int, int] | None = None  # (1, group size), or an fp8 block
 
+    @property
+    def group_size(self) -> int | None:
+        """If each row has a scale of its own for every so many columns."""
+        return self.block_size[1] if self.block_size and self.block_size[0] == 1 else None
+
     def __str__(self) -> str:
         if self.block_size is None:
             return f"{self.dtype} per {'tensor' if self.per_tensor else 'channel'}"

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from support import CORPUS, TEXT, edited
 
-from rbln_quant.data.windows import load_samples
+from rbln_quant.data.calibration_set import load_samples
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import CalibrationOptions

@@ -18,12 +18,13 @@ from tiny_vision import IMAGE, tiny_vision, vision_logits
 
 import rbln_quant
 from rbln_quant.data import records
+from rbln_quant.data.calibration_set import load_samples
 from rbln_quant.data.drawing import drawn_chats
 from rbln_quant.data.image_files import decoded_image
 from rbln_quant.data.locating import locate
 from rbln_quant.data.processor import load_processor, pictured_prompt
 from rbln_quant.data.tokenizer import load_tokenizer
-from rbln_quant.data.windows import load_samples, scoring_windows
+from rbln_quant.data.windows import scoring_windows
 from rbln_quant.errors import RblnQuantError
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe

@@ -10,8 +10,8 @@ import pytest
 from support import CORPUS, TEXT, edited, read_json, shards
 
 import rbln_quant
+from rbln_quant.data.calibration_set import load_samples
 from rbln_quant.data.records import read_records
-from rbln_quant.data.windows import load_samples
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import CalibrationOptions

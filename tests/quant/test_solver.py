@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import relative
 
-from rbln_quant.quant.rounding import round_rows_clipped
+from rbln_quant.quant.rounding import round_groups_clipped, round_rows_clipped
 from rbln_quant.quant.solver import Solver
 
 
@@ -30,6 +30,23 @@ def test_the_solver_beats_rounding_and_descent_never_hurts(seed):
         results.append(codes * scale)
     plain, gptq, descended = (relative(x @ result.T, x @ weight.T) for result in results)
     assert descended <= gptq * 1.001 < 0.85 * plain
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_groups_beat_one_scale_for_the_row_and_rounding_in_groups(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(900, 192) @ torch.randn(192, 192) * torch.rand(192)
+    weight = torch.randn(24, 192) * (torch.rand(24, 3) ** 2).repeat_interleave(64, 1)
+    weight[0, :64] = 0
+    solver = Solver.prepare(x.T @ x, "int4", 1e-3, "x")
+    codes, scale = solver.solve(weight, trials=4, passes=1, group_size=64)
+    assert scale.shape == (24, 3) and (scale > 0).all() and torch.equal(codes, codes.round().clamp(-8, 7))
+    others = [
+        torch.mul(*solver.solve(weight, trials=4, passes=1)),
+        round_groups_clipped(weight, "int4", 64)[0].dequantize(),
+    ]
+    grouped, *errors = (relative(x @ w.T, x @ weight.T) for w in (codes * scale.repeat_interleave(64, 1), *others))
+    assert grouped < 0.95 * min(errors)
 
 
 @pytest.mark.parametrize("damping", [0.01, 1e-9])

@@ -199,10 +199,15 @@ def kernel_class(tmp_path_factory):
     return load
 
 
-@pytest.mark.parametrize("case", [64, 128, "ct-w4a16-channel", "ct-w8a8"])
+@pytest.mark.parametrize("case", [64, 128, "ct-w4a16-channel", "ct-w8a8", {"effort": "fast"}, SMALL])
 def test_vllm_rblns_integer_kernel_computes_our_weights(case, kernel_class, source, out):
-    folder = CORPUS / case if isinstance(case, str) else with_groups_of(case, source)
-    rbln_quant.convert(folder, out, layout="vllm")
+    if isinstance(case, dict):
+        folder = out
+        rbln_quant.quantize(CORPUS / "base-llama", out, weights="int4", layout="vllm", group_size=64, **case)
+        assert group(out).group_size == 64
+    else:
+        folder = CORPUS / case if isinstance(case, str) else with_groups_of(case, source)
+        rbln_quant.convert(folder, out, layout="vllm")
     kind, scalar_types = kernel_class("mixed_precision/unpacked_wna16.py", "RBLNUnpackedwNa16LinearKernel")
     stored, weights, kernel = tensors(out), group(out), kind()
     kernel.config = types.SimpleNamespace(

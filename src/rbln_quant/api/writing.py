@@ -46,8 +46,8 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
     if checkpoint.adapter:
         check_output(folder, checkpoint.adapter.folder.path, options.overwrite)
     check_push(options.push_to_hub, public=options.public, overwrite=options.overwrite)
-    if plan.needs_data and job.data:
-        check_data(str(job.data), job.data_column, options)
+    for data in filter(None, job.data_sources if plan.needs_data else ()):
+        check_data(data, job.data_column, options)
 
     from ..pipeline.run import run_pipeline
     from ..runtime.device import resolve_device

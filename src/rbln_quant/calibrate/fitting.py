@@ -235,11 +235,16 @@ class Fitter:
         for name, target in zip(feed.readers, targets, strict=True):
             fixed = float(self.ranks.max(scale_for(target.abs().max(), grid.dtype))) if grid.per_tensor else None
             rows = target[self.ranks.share(len(target))]
-            parts = solver.solve(rows, trials=settings.trials, passes=settings.passes, scale=fixed)
+            parts = solver.solve(
+                rows, trials=settings.trials, passes=settings.passes, scale=fixed, group_size=grid.group_size
+            )
             codes, scale = (self.ranks.join(part, len(target)) for part in parts)
             reader = block.projections[name]
-            reader.weight = QuantizedWeight(codes.to("cpu", TORCH_DTYPE[grid.dtype]).contiguous(), scale.cpu())
-            reader.error = _output_error(hessian, target, codes * scale)
+            solved = QuantizedWeight(codes, scale, grid.group_size or 0)
+            reader.weight = replace(
+                solved, codes=codes.to("cpu", TORCH_DTYPE[grid.dtype]).contiguous(), scale=scale.cpu()
+            )
+            reader.error = _output_error(hessian, target, solved.dequantize())
             if solver.damping > settings.damping:
                 reader.damping = solver.damping
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ..results import DataRecord
+from ..results import MIXED_WITH, DataRecord
 
 BUILT_IN = "built-in"
 _RUN = 12  # tokens
@@ -36,6 +36,7 @@ def overlap_warning(calibration: DataRecord, origin: str, sequences: Iterable[Se
     name, advice = calibration["data"], "so these figures are too good. Score other text, or leave --data out."
     if (share := _shared(calibration.get("sketch", ""), sequences)) >= _LEAST_SHARE:
         return f"Warning: the model was calibrated on about {share:.0%} of this very text ({name}), {advice}"
-    if BUILT_IN not in (name, origin) and Path(name).absolute() == Path(origin).absolute():
-        return f"Warning: the model was calibrated on text from {name} too, {advice}"
+    files = [Path(file).absolute() for file in name.split(MIXED_WITH) if file != BUILT_IN]
+    if origin != BUILT_IN and Path(origin).absolute() in files:
+        return f"Warning: the model was calibrated on text from {origin} too, {advice}"
     return None

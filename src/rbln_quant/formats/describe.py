@@ -84,6 +84,11 @@ class Source:
             yield from (block.linears[name] for name in spec.routed)
 
     @property
+    def widest(self) -> int:
+        """The most inputs of any projection."""
+        return max(linear.shape[1] for _, linear in self.projections())
+
+    @property
     def quantized(self) -> bool:
         return any(linear.quantized for _, linear in self.projections())
 

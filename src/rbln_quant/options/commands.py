@@ -17,6 +17,7 @@ from .groups import (
     DeviceOption,
     EffortOption,
     GraphOptions,
+    GroupOption,
     HubOptions,
     LayoutOption,
     MachineOptions,
@@ -49,7 +50,9 @@ class ConvertOptions(WriteOptions, LayoutOption, SchemeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeOptions(WriteOptions, MachineOptions, CalibrationOptions, EffortOption, LayoutOption, SchemeOptions):
+class QuantizeOptions(
+    WriteOptions, MachineOptions, CalibrationOptions, EffortOption, GroupOption, LayoutOption, SchemeOptions
+):
     # An empty field, or the default of the base class would be inherited.
     weights: Annotated[str, Option(f"The weights' format: {', '.join(WEIGHTS)}.", choices=WEIGHTS)] = field()
 

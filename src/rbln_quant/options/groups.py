@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -7,16 +8,16 @@ from typing import Annotated
 from ..errors import UsageError
 from ..scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
 from ..sizes import default_memory, parse_size
-from ..targets import ATOM, DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, REBEL, SDKS, npu_named
-from .declaration import Option, Options
+from ..targets import ATOM, DEFAULT_LAYOUT, DEFAULT_SDK, GROUP_SIZES, LAYOUTS, REBEL, SDKS, npu_named
+from .declaration import Option, Options, as_tuple
 
 PathLike = str | Path
 
 EFFORTS = ("fast", "balanced", "best")
 OBSERVERS = ("minmax", "percentile", "mse")
 DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}  # docs/benchmarks.md has the measurements
-DEFAULT_SAMPLES = {"fast": 32, "balanced": 32, "best": 128}
 DEFAULT_SEQ_LEN = 512
+BUILTIN = "builtin"  # as --data names the built-in text
 EAGER, FLASH = "eager", "flash_attn"
 
 MODEL = Option(path="path or name", argument=True, in_recipes=False)
@@ -72,6 +73,24 @@ class EffortOption(Options):
     ] = None
 
 
+def _check_group_size(size: object) -> None:
+    if size not in GROUP_SIZES:
+        raise UsageError(f"--group-size must be 64 or 128, which vllm-rbln's kernel reads, not {size!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupOption(Options):
+    group_size: Annotated[
+        int | None,
+        Option(
+            "With --layout vllm: a scale for every so many inputs.  [default: one for each row]",
+            least=1,
+            check=_check_group_size,
+            metavar="64|128",
+        ),
+    ] = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class SeedOption(Options):
     seed: Annotated[int, Option("For any random choice.", least=0)] = 0
@@ -85,14 +104,19 @@ class WindowOption(Options):
 @dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(SeedOption, WindowOption):
     data: Annotated[
-        PathLike | None,
-        Option(".txt, .jsonl, .json, .csv, .parquet, a folder, or hf:NAME.  [default: built-in text]", path="path"),
+        PathLike | Sequence[PathLike] | None,
+        Option(
+            f".txt, .jsonl, .json, .csv, .parquet, a folder, hf:NAME, or {BUILTIN}. Repeat it to mix several.  "
+            f"[default: {BUILTIN}]",
+            path="path",
+            repeatable=True,
+        ),
     ] = None
     data_column: Annotated[str | None, DATA_COLUMN] = None
     samples: Annotated[
         int | None,
         Option(
-            f"Sequences to use.  [default: up to {DEFAULT_SAMPLES['balanced']}; {DEFAULT_SAMPLES['best']} for best]",
+            "Sequences to use.  [default: up to 32, and more to fit a wide model or for best]",
             least=1,
         ),
     ] = None
@@ -105,6 +129,12 @@ class CalibrationOptions(SeedOption, WindowOption):
         ),
     ] = None
     static: Annotated[bool, Option("Measure int8 input scales even where dynamic ones would run.")] = False
+
+    @property
+    def data_sources(self) -> list[str | None]:
+        """Each one once, with None for the built-in text. A file of that name is ./builtin, or a Path."""
+        given = [each for each in as_tuple(self.data) if each != ""] or [BUILTIN]
+        return list(dict.fromkeys(None if each == BUILTIN else str(each) for each in given))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,5 +205,5 @@ class GraphOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions(CalibrationOptions, EffortOption, LayoutOption, SchemeOptions):
+class JobOptions(CalibrationOptions, EffortOption, GroupOption, LayoutOption, SchemeOptions):
     """Every option that affects an output's bytes."""

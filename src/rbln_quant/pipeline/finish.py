@@ -10,6 +10,7 @@ from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
 from ..formats.tokenizer_files import write_companions
 from ..planning import Plan
 from ..planning.notes import cache_harm, weight_notes
+from ..planning.steps import Solve
 from ..reporting.card import write_card
 from ..reporting.history import runs_of
 from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
@@ -24,8 +25,11 @@ def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataR
     yield from weight_notes(plan, {name: record["error"] for name, record in layers.items()})
     if damped := [name for name, record in layers.items() if "damping" in record]:
         yield f"The solver needed extra damping for {some(damped)}: the data barely covers their inputs."
-    if data and data["data"] == "built-in":
-        yield "Calibrated on the built-in, model-written text. Text like your own (--data) keeps more accuracy."
+    sources = plan.options.data_sources
+    if data and sources == [None]:
+        yield "Calibrated on the built-in, model-written text. To add text like your own: --data builtin --data FILE."
+    elif data and None not in sources and plan.step(Solve):
+        yield "A fit follows its text, and loses on other kinds. Unless yours is varied, add --data builtin."
 
 
 def _suspect_scales(layers: dict[str, ProjectionRecord], caches: dict[str, dict[str, Range]]) -> dict[str, str]:

@@ -31,7 +31,7 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
         check_outer_tensors(plan.source, empty_model(plan.source))
     if plan.needs_data:
         from ..calibrate.cache_harm import probe_cache  # these import transformers
-        from ..data.windows import load_samples
+        from ..data.calibration_set import load_samples
 
         samples = load_samples(plan.source, plan.options, plan.effort, hub=hub)
         by_default = plan.step(MeasureCacheScales) and plan.options.kv_cache is None
@@ -42,8 +42,8 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
 
 
 def _scarcity_notes(plan: Plan, samples: "Samples") -> list[str]:
-    widest = max(linear.shape[1] for _, linear in plan.source.projections())
+    widest = plan.source.widest
     if not plan.step(Solve) or samples.tokens >= _TOKENS_PER_INPUT * widest:
         return []
-    more = "more text (--data)" if samples.exhausted else "more --samples"
+    more = "more text (--data can be repeated)" if samples.exhausted else "more --samples"
     return [f"{samples.tokens} tokens are few for fitting {widest} inputs: {more} will keep more accuracy."]

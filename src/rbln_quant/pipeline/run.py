@@ -58,7 +58,7 @@ def run_pipeline(
     data = samples.summary() if samples else None
 
     with _full_disk(folder), join_ranks(processor) as ranks, ExitStack() as stack, torch.no_grad():
-        if samples and len(samples.sequences) + len(samples.pictured) < ranks.size:
+        if samples and samples.count < ranks.size:
             raise RblnQuantError(f"{ranks.size} ranks need at least as many samples: raise --samples.")
         if ranks.leads:
             stack.enter_context(staging.held(overwrite=overwrite))

@@ -6,7 +6,7 @@ from typing import TypeVar
 from ..families import BlockSpec, Feed
 from ..formats.describe import Source
 from ..formats.output import Output
-from ..options.declaration import declared
+from ..options.declaration import as_tuple, declared
 from ..options.groups import JobOptions
 from ..results import Settings
 from ..scheme import Grid, QuantizationConfig
@@ -54,5 +54,6 @@ class Plan:
     def recipe(self) -> Settings:
         """What was asked for, as the manifest records it."""
         values = {name: getattr(self.options, name) for name in declared(JobOptions)}
-        data = None if self.options.data is None else str(self.options.data)
+        names = list(map(str, as_tuple(self.options.data)))
+        data = names[0] if len(names) == 1 else names or None
         return {"command": self.preset.command, **values, "effort": self.effort, "data": data}

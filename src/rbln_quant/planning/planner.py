@@ -45,7 +45,7 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
     effort = options.effort or ("balanced" if preset.requantizes and grid.dtype == "int4" else "fast")
     if set(treatments.values()) == {CARRIED}:
         effort = "fast"
-    if effort != "fast" and grid.block_size:
+    if effort != "fast" and grid.block_size and not grid.group_size:
         raise RblnQuantError(f"{grid} is rounded without data, and cannot be fitted: drop --effort {effort}.")
     if effort != "fast":
         treatments = dict.fromkeys(treatments, FITTED)

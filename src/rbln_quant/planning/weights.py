@@ -5,6 +5,7 @@ from ..families import Feed
 from ..formats import scales
 from ..formats.describe import Linear
 from ..scheme import BITS, CARRIED, FLOAT, RESCALED, ROUNDED, Grid, QuantizationConfig, Treatment
+from ..targets import GROUP_SIZES
 from .request import Request
 
 
@@ -50,6 +51,20 @@ def check_experts(request: Request) -> None:
         )
 
 
+def _grouped_grid(request: Request, grid: Grid) -> Grid:
+    if grid not in request.target.carrying_grids:
+        raise RblnQuantError(
+            f"{request.target.name} cannot run {grid}. Groups need --layout vllm, with --weights int4 or int8."
+        )
+    for name, linear in request.source.projections():
+        if linear.shape[1] % (grid.group_size or 1):
+            smaller = "use --group-size 64" if linear.shape[1] % min(GROUP_SIZES) == 0 else "drop --group-size"
+            raise RblnQuantError(
+                f"{name} has {linear.shape[1]} inputs, which are not whole groups of {grid.group_size}: {smaller}."
+            )
+    return grid
+
+
 def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
     source, target, asked = request.source, request.target, request.options.weights
     quantized = [linear for _, linear in source.projections() if linear.quantized]
@@ -58,6 +73,8 @@ def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
             f"{source.checkpoint.folder.name} is a float model, with no codes to {request.preset.command}. "
             "Run `rbln-quant quantize` with --weights int4, int8 or fp8."
         )
+    if request.options.group_size:
+        return _grouped_grid(request, Grid(str(asked), block_size=(1, request.options.group_size)))
     if quantized and pre_scales_fold and not request.preset.requantizes:
         for carrying in target.carrying_grids:
             if asked in (None, carrying.dtype) and all(_carries(linear, carrying) for linear in quantized):

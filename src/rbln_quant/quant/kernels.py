@@ -215,22 +215,28 @@ def split_nibbles(packed: Tensor, unsigned: bool) -> Tensor:
 
 
 @kernel
-def _sweep(values: Array, couplings: Array, codes: Array, moves: Array, low: f32, high: f32, descend: bool) -> None:
+def _sweep(
+    values: Array, couplings: Array, steps: Array, codes: Array, moves: Array, low: f32, high: f32, descend: bool
+) -> None:
     for j in range(len(values)):
         pivot, value, code, move = couplings[j, j], values[j], codes[j], moves[j]
+        step = steps[min(j, len(steps) - 1)]
         if descend:
             for r in range(len(value)):
-                level = _nearest(code[r] + value[r] / pivot, low, high)
-                move[r], code[r] = level - code[r], level
+                level = _nearest(code[r] + value[r] / (pivot * step[r]), low, high)
+                move[r], code[r] = (level - code[r]) * step[r], level
         else:
             for r in range(len(value)):
-                level = _nearest(value[r], low, high)
-                move[r], code[r] = (value[r] - level) / pivot, level
+                level = _nearest(value[r] / step[r], low, high)
+                move[r], code[r] = (value[r] - level * step[r]) / pivot, level
         for k in range(j + 1, len(values)):
             coupling, later = couplings[j, k], values[k]
             for r in range(len(later)):
                 later[r] -= coupling * move[r]
 
 
-def sweep(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, low: int, high: int, descend: bool) -> None:
-    _sweep(values.numpy(), _array(couplings), codes.numpy(), moves.numpy(), f32(low), f32(high), descend)
+def sweep(
+    values: Tensor, couplings: Tensor, steps: Tensor, codes: Tensor, moves: Tensor, low: int, high: int, descend: bool
+) -> None:
+    arrays = (values.numpy(), _array(couplings), _array(steps), codes.numpy(), moves.numpy())
+    _sweep(*arrays, f32(low), f32(high), descend)

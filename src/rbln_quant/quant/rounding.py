@@ -72,6 +72,14 @@ def round_rows_clipped(weight: Tensor | QuantizedWeight, dtype: str) -> tuple[Qu
     return best, sums
 
 
+def round_groups_clipped(weight: Tensor | QuantizedWeight, dtype: str, size: int) -> tuple[QuantizedWeight, Tensor]:
+    """As `round_rows_clipped`, with a scale for each whole group of `size` columns."""
+    values = dense(weight)
+    groups, sums = round_rows_clipped(values.reshape(-1, size), dtype)
+    rounded = QuantizedWeight(groups.codes.view(values.shape), groups.scale.view(len(values), -1), size)
+    return rounded, sums.unflatten(0, (len(values), -1)).sum(1)
+
+
 def round_blocks(weight: Tensor | QuantizedWeight, dtype: str, size: tuple[int, int]) -> tuple[QuantizedWeight, Tensor]:
     """As `round_rows`, with one scale for each block, repeated for each of its rows. The last blocks may be short."""
     values = weight if isinstance(weight, Tensor) else weight.dequantize()

@@ -1,4 +1,4 @@
-"""Error-compensating rounding: the codes and row scales that keep a linear's output, given its inputs' Hessian.
+"""Error-compensating rounding: the codes and scales that keep a linear's output, given its inputs' Hessian.
 
 GPTQ (Frantar et al., 2022) rounds one column at a time and spreads its error over the columns still to come.
 Coordinate descent then revisits each code with all the others fixed. Rows are independent throughout.
@@ -17,27 +17,38 @@ from .matmul import product
 from .rounding import SMALLEST_SCALE, fake_quantize, scale_for, to_codes
 
 _BLOCK = 32  # columns rounded between two matrix products
+_SMALLEST_SHARE = 2.0**-10  # of a row's widest scale, for a group of zeros
 _WORK_VALUES = 1 << 24  # rows are solved in chunks of about this many values
 
 
-def sweep_plain(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, dtype: str, descend: bool) -> None:
+def sweep_plain(
+    values: Tensor, couplings: Tensor, steps: Tensor, codes: Tensor, moves: Tensor, dtype: str, descend: bool
+) -> None:
     """Settle a block of columns in order, filling `codes` and `moves`. Each move updates the later `values`.
 
     For GPTQ, `values` are the weights and a move is the rounding error over the pivot. For descent, `values` are the
-    loss's negative gradient and a move is the change of code.
+    loss's negative gradient and a move is the change of weight. `steps` is what a code is worth, for each column or
+    once for all.
     """
-    for j in range(len(values)):
-        level = to_codes(codes[j] + values[j] / couplings[j, j] if descend else values[j], dtype).float()
-        moves[j] = level - codes[j] if descend else (values[j] - level) / couplings[j, j]
+    for j, step in enumerate(steps.expand_as(values)):
+        pivot = couplings[j, j]
+        level = to_codes(codes[j] + values[j] / (pivot * step) if descend else values[j] / step, dtype).float()
+        moves[j] = (level - codes[j]) * step if descend else (values[j] - level * step) / pivot
         codes[j] = level
         values[j + 1 :] -= couplings[j, j + 1 :, None] * moves[j]
 
 
-def sweep(values: Tensor, couplings: Tensor, codes: Tensor, moves: Tensor, dtype: str, descend: bool) -> None:
+def sweep(
+    values: Tensor, couplings: Tensor, steps: Tensor, codes: Tensor, moves: Tensor, dtype: str, descend: bool
+) -> None:
     if values.is_cpu:
-        kernels.sweep(values, couplings, codes, moves, *CODE_RANGE[dtype], descend)
+        kernels.sweep(values, couplings, steps, codes, moves, *CODE_RANGE[dtype], descend)
     else:
-        sweep_plain(values, couplings, codes, moves, dtype, descend)
+        sweep_plain(values, couplings, steps, codes, moves, dtype, descend)
+
+
+def _of_block(steps: Tensor, block: slice) -> Tensor:
+    return steps if len(steps) == 1 else steps[block]
 
 
 def damped_cholesky(matrix: Tensor, damping: Tensor, name: str) -> tuple[Tensor, float]:
@@ -83,57 +94,73 @@ class Solver:
         hessian = hessian.flip(0, 1)
         return cls(dtype, backwards.flip(0), hessian, inverse.flip(0, 1), damping * boost)
 
-    def solve(self, weight: Tensor, *, trials: int, passes: int, scale: float | None = None) -> tuple[Tensor, Tensor]:
-        """Codes [out, in] as floats, and scales [out, 1]: the best of `trials` per row, unless `scale` is given."""
-        chunks = weight[:, self.order].split(max(1, _WORK_VALUES // (trials * weight.shape[1])))
-        codes, scales = zip(*(self._solve_rows(rows, trials, passes, scale) for rows in chunks), strict=True)
+    def solve(
+        self, weight: Tensor, *, trials: int, passes: int, scale: float | None = None, group_size: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Codes [out, in] as floats, and scales [out, groups]: a row's best of `trials`, or else `scale`."""
+        chunks = weight.split(max(1, _WORK_VALUES // (trials * weight.shape[1])))
+        solved = (self._solve_rows(rows, trials, passes, scale, group_size or weight.shape[1]) for rows in chunks)
+        codes, scales = zip(*solved, strict=True)
         return torch.cat(codes)[:, self.order.argsort()], torch.cat(scales)
 
-    def _solve_rows(self, weight: Tensor, trials: int, passes: int, fixed: float | None) -> tuple[Tensor, Tensor]:
+    def _solve_rows(
+        self, weight: Tensor, trials: int, passes: int, fixed: float | None, group_size: int
+    ) -> tuple[Tensor, Tensor]:
+        """A row's groups keep the proportions of their scales, and the trials and the refit move them together."""
         if not len(weight):
-            return weight, weight[:, :1]
-        scales = self._candidates(weight, trials) if fixed is None else weight.new_full((1, len(weight), 1), fixed)
-        codes, losses = self._round((weight / scales).flatten(0, 1))
+            return weight, weight[:, ::group_size]
+        start = self._rounding_scales(weight, group_size) if fixed is None else weight.new_full((len(weight), 1), fixed)
+        widest = start.amax(1, keepdim=True)
+        shares = (start / widest).clamp(min=_SMALLEST_SHARE)
+        steps = shares if shares.shape[1] == 1 else shares[:, self.order // group_size]
+        scales = widest * self._factors(trials).to(weight.device)[:, None, None] if fixed is None else widest[None]
+
+        weight = weight[:, self.order]
+        codes, losses = self._round((weight / scales).flatten(0, 1), steps.repeat(len(scales), 1))
         best = (losses.view(scales.shape).sqrt() * scales).argmin(0)[:, 0], torch.arange(len(weight))
         codes, scale = codes.unflatten(0, scales.shape[:2])[best], scales[best]
         for done in range(passes + 1):
-            scale = self._refit(weight, codes, scale) if fixed is None else scale
+            scale = self._refit(weight, codes * steps, scale) if fixed is None else scale
             if done < passes:
-                codes = self._descend(weight / scale, codes)
-        return codes, scale
+                codes = self._descend(weight / scale, steps, codes)
+        return codes, scale * shares
 
-    def _candidates(self, weight: Tensor, trials: int) -> Tensor:
-        """Scales to try, [trials, out, 1]. Compensation widens a row, so they reach past plain rounding's best."""
-        scale = scale_for(weight.abs().amax(1, keepdim=True), self.dtype)
+    def _rounding_scales(self, weight: Tensor, group_size: int) -> Tensor:
+        """[out, groups], the best for rounding to the nearest level."""
+        groups = weight.unflatten(1, (-1, group_size))
+        scale = scale_for(groups.abs().amax(2), self.dtype)
+        if self.dtype != "int4":
+            return scale
+        costs = (self.upper.diagonal() ** -2)[self.order.argsort()].view(-1, group_size)
+        shrinks = torch.linspace(0.33 if len(costs) == 1 else 0.49, 0.93, 12, device=weight.device)
+        scaled = groups / scale[..., None]
+        errors = [(fake_quantize(scaled, shrink, "int4") - scaled).square_().mul_(costs).sum(2) for shrink in shrinks]
+        return scale * shrinks[torch.stack(errors).argmin(0)]
+
+    def _factors(self, trials: int) -> Tensor:
+        """On those scales. Compensation widens a row, so they reach past plain rounding's best."""
         low, high = {"int4": (0.94, 1.16), "int8": (0.95, 1.1), "fp8": (1.1, 1.7)}[self.dtype]
-        if self.dtype == "int4":
-            costs, shrinks = self.upper.diagonal() ** -2, torch.linspace(0.33, 0.93, 12, device=weight.device)
-            scaled = weight / scale
-            errors = torch.stack(
-                [(fake_quantize(scaled, shrink, "int4") - scaled).square_() @ costs for shrink in shrinks]
-            )
-            scale = scale * shrinks[errors.argmin(0), None]
-        factors = torch.linspace(low, high, trials) if trials > 1 else torch.tensor([(low + high) / 2])
-        return scale * factors.to(weight.device)[:, None, None]
+        return torch.linspace(low, high, trials) if trials > 1 else torch.tensor([(low + high) / 2])
 
-    def _round(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
-        """GPTQ on weights in units of their scale. Returns the codes and each row's loss."""
-        targets = scaled.T.contiguous()
+    def _round(self, scaled: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """GPTQ on weights in units of their row's scale. Returns the codes and each row's loss."""
+        targets, steps = scaled.T.contiguous(), steps.T.contiguous()
         codes, errors = torch.empty_like(targets), torch.empty_like(targets)
         for start in range(0, len(targets), _BLOCK):
             block = slice(start, start + _BLOCK)
             values = torch.addmm(targets[block], self.upper[:start, block].T, errors[:start], alpha=-1)
-            sweep(values, self.upper[block, block], codes[block], errors[block], self.dtype, descend=False)
+            couplings = self.upper[block, block]
+            sweep(values, couplings, _of_block(steps, block), codes[block], errors[block], self.dtype, descend=False)
         return codes.T, errors.square_().sum(0)
 
-    def _descend(self, scaled: Tensor, codes: Tensor) -> Tensor:
-        codes = codes.T.contiguous()
-        missing = scaled.T.contiguous() - codes
+    def _descend(self, scaled: Tensor, steps: Tensor, codes: Tensor) -> Tensor:
+        codes, steps = codes.T.contiguous(), steps.T.contiguous()
+        missing = scaled.T.contiguous() - codes * steps
         for start in range(0, len(codes), _BLOCK):
             block = slice(start, start + _BLOCK)
             pull = self.hessian[block] @ missing
-            moves = torch.empty_like(pull)
-            sweep(pull, self.hessian[block, block], codes[block], moves, self.dtype, descend=True)
+            moves, couplings = torch.empty_like(pull), self.hessian[block, block]
+            sweep(pull, couplings, _of_block(steps, block), codes[block], moves, self.dtype, descend=True)
             missing[block] -= moves
         return codes.T
 

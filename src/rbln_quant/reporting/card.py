@@ -7,7 +7,7 @@ from pathlib import Path
 from ..formats.checkpoint import CARD
 from ..formats.files import write_whole
 from ..formats.manifest import target_of
-from ..results import Evaluation, Manifest, Measures
+from ..results import MIXED_WITH, Evaluation, Manifest, Measures
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
 from ..targets import FROM_MODEL
@@ -84,7 +84,8 @@ def _history(manifest: Manifest) -> Iterator[str]:
             f"{run['command']}, by rbln-quant {run['rbln_quant_version']}, to {run['weights']}: {history.changes(run)}."
         )
         if data := run["calibration"]:
-            words += f" Calibrated on {data['tokens']} tokens ({Path(data['data']).name})."
+            names = ", ".join(Path(name).name for name in data["data"].split(MIXED_WITH))
+            words += f" Calibrated on {data['tokens']} tokens ({names})."
         lines.append(f"{number}. {_text(words)}")
     yield "\n".join(lines)
     references = _text(" and ".join(error_references(manifest)))

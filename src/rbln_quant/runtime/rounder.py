@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats.decode import tiles
 from ..formats.merging import decoder_for
 from ..formats.reader import finite, not_finite
-from ..quant.rounding import move_to_fp8, round_blocks, round_rows, round_rows_clipped, scale_for
+from ..quant.rounding import move_to_fp8, round_blocks, round_groups_clipped, round_rows, round_rows_clipped, scale_for
 from ..quant.weight import QuantizedWeight, dense, widen
 from ..results import significant
 from ..scheme import CARRIED, RESCALED, Grid, Treatment
@@ -52,7 +52,9 @@ class Rounder:
 
     def _rounded(self, stored: Tensor | QuantizedWeight, height: int) -> tuple[QuantizedWeight, Tensor]:
         dtype = self._grid.dtype
-        if self._grid.block_size:
+        if self._grid.group_size and dtype == "int4":
+            weight, sums = round_groups_clipped(stored, dtype, self._grid.group_size)
+        elif self._grid.block_size:
             weight, sums = round_blocks(stored, dtype, self._grid.block_size)
         elif isinstance(stored, QuantizedWeight) and self._treatment == RESCALED:
             weight, sums = move_to_fp8(stored, self._peak)

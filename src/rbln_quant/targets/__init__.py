@@ -7,7 +7,7 @@ from .base import Target
 from .npus import ATOM, REBEL, Npu, check_npu, npu_for, npu_named
 from .optimum import COMPILED_MARKER, OPTIMUM_0_8, OPTIMUM_0_9, OPTIMUM_0_12, Optimum
 from .routes import FROM_MODEL, FROM_PRETRAINED, Route
-from .vllm import VLLM
+from .vllm import GROUP_SIZES, VLLM
 
 __all__ = [
     "ATOM",
@@ -17,6 +17,7 @@ __all__ = [
     "EXPERTS_LAYOUT",
     "FROM_MODEL",
     "FROM_PRETRAINED",
+    "GROUP_SIZES",
     "LAYOUTS",
     "REBEL",
     "SDKS",

@@ -13,7 +13,7 @@ from .compressed_tensors import compressed_tensors_config
 from .experts import experts_obstacle, loading_obstacle
 from .npus import npu_named
 
-_GROUP_SIZES = (128, 64)
+GROUP_SIZES = (128, 64)
 _FP8_BLOCK = (128, 128)
 
 
@@ -60,7 +60,7 @@ class Vllm(Target):
         grids = []
         for dtype in ("int4", "int8"):
             grids.append(Grid(dtype))
-            grids += [Grid(dtype, block_size=(1, size)) for size in _GROUP_SIZES]
+            grids += [Grid(dtype, block_size=(1, size)) for size in GROUP_SIZES]
         return [*grids, Grid("fp8", block_size=_FP8_BLOCK)]
 
     def rounding_grid(self, dtype: str) -> Grid:

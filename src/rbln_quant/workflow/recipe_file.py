@@ -16,7 +16,7 @@ from ..formats.files import local_path
 from ..options.adapter import AdapterOptions
 from ..options.commands import CalibrateOptions, CompileOptions, WriteOptions
 from ..options.declaration import Declared, Option, Options, as_tuple, declared
-from ..options.groups import GraphOptions, HubOptions, JobOptions
+from ..options.groups import BUILTIN, GraphOptions, HubOptions, JobOptions
 from ..options.scoring import ScoringOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
 from ..results import Settings
@@ -41,6 +41,10 @@ _SHARED = ("npu", "sdk", "device", "cache_dir", "local_files_only")  # given onc
 _TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
 
+def _is_data_name(value: str) -> bool:
+    return value.startswith("hf:") or value == BUILTIN
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -51,6 +55,10 @@ class Step:
     def others(self) -> tuple[str, ...]:
         """The checkpoints that the model is compared with."""
         return as_tuple(self.arguments.get("checkpoints"))
+
+    @property
+    def data_files(self) -> list[str]:
+        return [data for data in as_tuple(self.arguments.get("data")) if not _is_data_name(data)]
 
     def call(self, function: Callable[..., T], **more: Any) -> T:
         arguments = {name: value for name, value in self.arguments.items() if name != "checkpoints"}
@@ -69,7 +77,7 @@ def _top_level_keys() -> dict[str, Declared]:
 
 
 def _from_recipes_folder(value: str, option: Option, base: Path) -> str:
-    if not option.path or value.startswith("hf:"):
+    if not option.path or _is_data_name(value):
         return value
     path = base / local_path(value)
     is_name = option.path == "path or name" and not path.exists() and not value.startswith(".")
@@ -169,9 +177,10 @@ def _validate(steps: list[Step], path: Path) -> None:
 
 def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
     """`plan` is that of the model which the step is given, and so is the result for the next one."""
-    options, data = step.options(), step.arguments.get("data")
-    if data and not data.startswith("hf:") and not Path(data).exists():
-        raise RblnQuantError(f"data {data} does not exist. Paths start from the recipe's folder.")
+    options = step.options()
+    for data in step.data_files:
+        if not Path(data).exists():
+            raise RblnQuantError(f"data {data} does not exist. Paths start from the recipe's folder.")
     if isinstance(options, WriteOptions) and plan is None:
         return make_plan(describe(open_model(step.model, options)), _PRESETS[step.name], options.part(JobOptions))
     if isinstance(options, WriteOptions) and plan:

@@ -50,8 +50,7 @@ def _fingerprint(step: Step) -> str:
     inputs += [_model_state(other, None, step) for other in step.others]
     if "adapter" in arguments:
         inputs.append(_model_state(arguments["adapter"], arguments.get("adapter_revision"), step))
-    if "data" in arguments:
-        inputs.append(_state(Path(arguments["data"]), also=(CARD,)))
+    inputs += [_state(Path(data), also=(CARD,)) for data in step.data_files]
     if "comparison" in arguments:
         inputs.append(_state(Path(arguments["comparison"])))
     if "output" in arguments:

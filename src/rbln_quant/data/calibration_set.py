@@ -1,0 +1,206 @@
+"""The sequences that are calibrated on: how many, and which of each source of data."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from ..errors import RblnQuantError
+from ..formats.describe import Source
+from ..options.groups import DEFAULT_SEQ_LEN, CalibrationOptions, HubOptions
+from ..results import MIXED_WITH
+from .builtin import calibration_records
+from .chats import Chat, UnusableChat
+from .columns import Record
+from .encoding import Encoder
+from .locating import Located, locate
+from .overlap import BUILT_IN
+from .processor import ImageEncoder
+from .records import held_records, runs, text_length
+from .tokenizer import load_tokenizer
+from .variety import check_variety
+from .windows import CHARACTERS_PER_TOKEN, RUN_CHARACTERS_PER_TOKEN, Samples, cut, spread
+
+BUILTIN_PICTURES = 16  # drawn for a model that sees images, beside the built-in text
+# By effort: tokens for each input of the widest linear, and the fewest and most samples.
+_BUDGETS = {"fast": (0, 32, 32), "balanced": (16, 32, 128), "best": (64, 128, 512)}
+_FEWEST_TOKENS = 32
+_USUAL_CHARACTERS_PER_TOKEN = 4
+
+
+def default_samples(widest: int, effort: str) -> int:
+    per_input, fewest, most = _BUDGETS[effort]
+    return min(most, max(fewest, math.ceil(per_input * widest / DEFAULT_SEQ_LEN)))
+
+
+def _with_drawn_pictures(samples: Samples, source: Source, *, length: int, count: int) -> Samples:
+    """The text alone will do, where the pictures cannot be had."""
+    try:
+        encoder = ImageEncoder(source, cheap=True)
+        from .drawing import drawn_chats  # which imports Pillow
+
+        pictured = []
+        for image, question, answer in drawn_chats(count, seed=0):
+            asked = {"role": "user", "content": [{"type": "image", "image": image}, question]}
+            chat = Chat([asked, {"role": "assistant", "content": answer}])
+            pictured.append(encoder.chat(chat, "a built-in picture", length))
+    except RblnQuantError as error:
+        cause = str(error)
+    except UnusableChat as error:
+        cause = f"The first cannot be used: {error}."
+    else:
+        return replace(samples, pictured=(*samples.pictured, *pictured))
+    return replace(samples, notes=(*samples.notes, f"Calibrated without the built-in pictures. {cause}"))
+
+
+def _bos(tokenizer: Any) -> int | None:
+    bos = tokenizer.bos_token_id if tokenizer is not None else None
+    return bos if bos is not None and tokenizer("a").input_ids[:1] == [bos] else None
+
+
+def _joined_text(records: list[Record]) -> str:
+    return "\n\n".join(record.value for record in records if record.kind == "text")
+
+
+def _sequences(records: list[Record], encoder: Encoder, *, length: int, count: int) -> tuple[list[list[int]], bool]:
+    """Plain texts are joined and then cut; a chat or a list of ids is cut by itself. Also whether that took all."""
+    bos, whole, step = _bos(encoder.tokenizer), _joined_text(records), length * CHARACTERS_PER_TOKEN
+    text = "".join(whole[start : start + step] for start in spread(range(0, len(whole), step), count))
+    sequences = cut(encoder.ids(Record("text", text, "")), length, bos)
+    complete = len(text) == len(whole) and len(sequences) <= count
+    if len(sequences) > count:
+        sequences.pop()  # the ragged one
+    others = [record for record in records if record.kind != "text"]
+    chosen = spread(others, count * length // 8 + 1)
+    for record in chosen:
+        sequences += cut(encoder.ids(record), length, bos)
+    return sequences, complete and len(chosen) == len(others)
+
+
+def _run_sequences(run: list[Record], encoder: Encoder, length: int) -> list[list[int]]:
+    bos, limit = _bos(encoder.tokenizer), length * CHARACTERS_PER_TOKEN
+    sequences = cut(encoder.ids(Record("text", _joined_text(run), ""), limit), length, bos)
+    if len(sequences) > 1 and len(sequences[-1]) < length:
+        sequences.pop()
+    for record in run:
+        if record.kind != "text":
+            sequences += cut(encoder.ids(record, limit), length, bos)
+    return sequences
+
+
+def _calibration_tokenizer(source: Source, records: list[Record] | None) -> Any:
+    """None if there is none, and the records need none."""
+    try:
+        return load_tokenizer(source, ", give --data with input_ids, or quantize weights with --effort fast")
+    except RblnQuantError:
+        if records is None or any(record.kind != "input_ids" for record in records):
+            raise
+        return None
+
+
+def _check_ids(records: list[Record], vocabulary: int) -> None:
+    for record in records:
+        if record.kind == "input_ids" and not all(0 <= token < vocabulary for token in record.value):
+            raise RblnQuantError(f"{record.where} has token ids outside the model's {vocabulary}. Tokenize it again.")
+
+
+def _pictured_share(chats: int, text_windows: float, count: int) -> int:
+    """How many samples go to chats with images: their share of the data, but some to each kind that it has."""
+    if not chats or not text_windows:
+        return min(chats, count)
+    share = max(round(count * chats / (chats + text_windows)), count - math.ceil(text_windows))
+    return min(chats, max(1, min(share, count - 1)))
+
+
+def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
+    """The text sequences to choose from, and the chosen chats with images."""
+    origin = located.name if located else BUILT_IN
+    held = held_records(located) if located else None
+    encoder = Encoder(None, origin, source)
+    if located and not held:
+        sequences, chats, found, characters = list[list[int]](), list[Record](), 0, 0
+        for run in runs(located, count=count, characters=length * RUN_CHARACTERS_PER_TOKEN):
+            if encoder.tokenizer is None and (not sequences or any(record.kind != "input_ids" for record in run)):
+                encoder.tokenizer = _calibration_tokenizer(source, run)
+            _check_ids(run, source.architecture.vocabulary)
+            texts, pictured = encoder.separated(run)
+            sequences += _run_sequences(texts, encoder, length)
+            chats += pictured
+            characters += sum(map(text_length, texts))
+            found += 1
+        exhausted = found < count
+    else:
+        records = held.records if held else None
+        encoder.tokenizer = _calibration_tokenizer(source, records)
+        records = calibration_records(encoder.tokenizer) if records is None else records
+        _check_ids(records, source.architecture.vocabulary)
+        texts, chats = encoder.separated(records)
+        sequences, exhausted = _sequences(texts, encoder, length=length, count=count)
+        characters = sum(map(text_length, texts))
+        exhausted = exhausted and (not held or held.complete)
+    text_windows = characters / (length * _USUAL_CHARACTERS_PER_TOKEN) if sequences else 0
+    chosen = spread(chats, _pictured_share(len(chats), text_windows, count))
+    encoded = encoder.pictured(chosen, length)
+    notes = (located.notes if located else ()) + encoder.notes()
+    return Samples(origin, sequences, exhausted=exhausted and len(chosen) == len(chats), notes=notes, pictured=encoded)
+
+
+def _too_little(found: Samples, *, length: int, count: int, way_out: str) -> RblnQuantError:
+    return RblnQuantError(
+        f"The calibration data ({found.origin}) is too little text: {found.tokens} tokens in {found.count} "
+        f"sequences, for {count} samples of {length}. Give more with --data, or {way_out}."
+    )
+
+
+def _chosen(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
+    """Evenly spaced sequences, up to a budget of count x length tokens. A chat with images takes one sample."""
+    found = _candidates(source, located, length=length, count=count)
+    if found.tokens < min(length, _FEWEST_TOKENS):
+        raise _too_little(found, length=length, count=count, way_out="leave --data out")
+    if max(map(max, found.sequences), default=0) >= source.architecture.vocabulary:
+        raise RblnQuantError(
+            f"The tokenizer of {source.checkpoint.folder.name} has ids beyond vocab_size. Use the model's own."
+        )
+    left, text_tokens = count - len(found.pictured), max(1, sum(map(len, found.sequences)))
+    chosen = spread(found.sequences, max(left, left * length * len(found.sequences) // text_tokens))
+    if located:
+        check_variety(chosen, found.origin, found.pictured)
+    return replace(found, sequences=chosen, exhausted=found.exhausted and len(chosen) == len(found.sequences))
+
+
+def _shares(count: int, among: int) -> list[int]:
+    return [count // among + (number < count % among) for number in range(among)]
+
+
+def _mixed(source: Source, data: list[Located | None], *, length: int, count: int) -> Samples:
+    """Equal shares of the budget. What a short source leaves of its own goes to the others."""
+    shares = _shares(count, len(data))
+    parts = [_chosen(source, each, length=length, count=share) for each, share in zip(data, shares, strict=True)]
+    longer = [number for number, part in enumerate(parts) if not part.exhausted]
+    left = (
+        share - math.ceil(part.tokens / length) for part, share in zip(parts, shares, strict=True) if part.exhausted
+    )
+    for number, more in zip(longer, _shares(sum(max(0, each) for each in left), len(longer)), strict=True):
+        if more:
+            parts[number] = _chosen(source, data[number], length=length, count=shares[number] + more)
+    return Samples(
+        MIXED_WITH.join(part.origin for part in parts),
+        [ids for part in parts for ids in part.sequences],
+        exhausted=all(part.exhausted for part in parts),
+        notes=tuple(note for part in parts for note in part.notes),
+        pictured=tuple(each for part in parts for each in part.pictured),
+    )
+
+
+def load_samples(source: Source, options: CalibrationOptions, effort: str, *, hub: HubOptions | None = None) -> Samples:
+    length = options.seq_len or min(DEFAULT_SEQ_LEN, source.architecture.context)
+    count = options.samples or default_samples(source.widest, effort)
+    data = [locate(name, options.data_column, hub or HubOptions()) if name else None for name in options.data_sources]
+    if count < len(data):
+        raise RblnQuantError(f"--samples {count} is fewer than the {len(data)} sources of --data: raise it.")
+    samples = _mixed(source, data, length=length, count=count)
+    more_chats = samples.pictured and not samples.exhausted  # so only skipped ones, which have a note, are missing
+    if samples.count < (options.samples or 1) and not more_chats:
+        raise _too_little(samples, length=length, count=count, way_out=f"lower --samples to {samples.count}")
+    if None in data and source.architecture.sees_images and BUILTIN_PICTURES:
+        return _with_drawn_pictures(samples, source, length=length, count=min(count, BUILTIN_PICTURES))
+    return samples
