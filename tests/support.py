@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
-TEXT = ROOT / "src" / "rbln_quant" / "data" / "builtin.txt"
+BUILTIN = ROOT / "src" / "rbln_quant" / "data" / "builtin.txt"
 ATOM, REBEL = "RBLN-CA22", "RBLN-CR03"
 LAYER = "model.layers.0."
 Q_PROJ = LAYER + "self_attn.q_proj"
@@ -25,6 +25,8 @@ _folder = tempfile.TemporaryDirectory(prefix="rbln-quant-corpus-")
 CORPUS = Path(_folder.name)
 with tarfile.open(ROOT / "tests" / "fixtures" / "corpus.tar.xz") as _archive:
     _archive.extractall(CORPUS, filter="data")
+TEXT = CORPUS / "text.txt"  # the built-in text's first pieces, which are of every kind
+TEXT.write_text("\n=====\n".join(BUILTIN.read_text("utf-8").split("\n=====\n")[:38]) + "\n", "utf-8")
 CASES = json.loads((CORPUS / "cases.json").read_text())
 MOE = "ct-fp8-dynamic-qwen3-moe"
 DENSE = [name for name in CASES if name != MOE]

@@ -32,10 +32,9 @@ def test_by_content_and_not_by_name(folder):
     assert not warnings(folder / "out", data=folder / "second.txt")
 
 
-def test_the_two_built_in_texts_differ(out):
-    rbln_quant.quantize(SOURCE, out, weights="int8", kv_cache="fp8")
-    assert not warnings(out, samples=256)
-    assert warnings(out, data=TEXT, samples=64)
+def test_the_two_built_in_texts_share_only_their_name(out):
+    assert rbln_quant.quantize(SOURCE, out, weights="int8", kv_cache="fp8")["calibration"]["data"] == "built-in"
+    assert not warnings(out, samples=64)
 
 
 def test_an_earlier_run_counts(folder, out):

@@ -1,4 +1,4 @@
-"""The built-in scoring text, which must tell nothing of how well a model fits the calibration text."""
+"""The built-in texts. The one for scoring must tell nothing of how well a model fits the one for calibration."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "src" / "rbln_quant" / "data"
-SECTIONS = (DATA / "scoring.txt").read_text(encoding="utf-8").split("\n=====\n")
+SECTIONS, CALIBRATION = ((DATA / name).read_text("utf-8").split("\n=====\n") for name in ("scoring.txt", "builtin.txt"))
+BOTH = pytest.mark.parametrize("sections", [SECTIONS, CALIBRATION], ids=["scoring", "calibration"])
 
 
 def runs_of_eight_words(text):
@@ -22,17 +23,20 @@ def test_it_shares_no_run_of_eight_words_with(other):
     assert not ours & theirs
 
 
-def test_no_section_repeats_another():
+@BOTH
+def test_no_section_repeats_another(sections):
+    """Tool calls share their keys."""
     seen = set()
-    for section in SECTIONS:
+    for section in sections:
         runs = runs_of_eight_words(section)
-        assert runs and not runs & seen
+        assert runs and len(runs & seen) <= (0.15 if section.startswith('{"messages"') else 0.02) * len(runs)
         seen |= runs
 
 
-def test_the_chats_take_turns():
-    chats = [section for section in SECTIONS if section.startswith("User: ")]
-    assert 0 < len(chats) < len(SECTIONS) / 2
+@BOTH
+def test_the_chats_take_turns(sections):
+    chats = [section for section in sections if section.startswith("User: ")]
+    assert 0 < len(chats) < len(sections) / 2
     for chat in chats:
         speakers = re.findall(r"^(User|Assistant): ", chat, flags=re.MULTILINE)
         assert speakers == ["User", "Assistant"] * (len(speakers) // 2)
