@@ -29,7 +29,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 .venv-newest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet torch==2.13.0
-	.venv-newest/bin/pip install --quiet torch==2.13.0 --editable . pytest pytest-xdist compressed-tensors pillow
+	.venv-newest/bin/pip install --quiet torch==2.13.0 --editable . pytest pytest-xdist accelerate compressed-tensors pillow
 	touch $@
 
 .venv-peer/installed:

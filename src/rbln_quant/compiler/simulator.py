@@ -145,11 +145,12 @@ class Simulator:
 
     def _recurrent_block(self, forward: _Forward, slots: list[int], hidden: Tensor, /, **kwargs: Any) -> Tensor:
         """It reads no positions, and padding must not reach its state."""
+        cache_argument = "cache" if "cache" in kwargs else "past_key_values"  # transformers has renamed it
         outputs = []
         for slot, row in zip(slots, hidden.split(1), strict=True):
             if slot not in self._states:
                 self._states[slot] = DynamicCache(config=self._decoder.config)
-            named = kwargs | {"attention_mask": None, "past_key_values": self._states[slot]}
+            named = kwargs | {"attention_mask": None, cache_argument: self._states[slot]}
             outputs.append(torch.cat([forward(part, **named) for part in row.split(self._chunk, 1)], 1))
         return torch.cat(outputs)
 
