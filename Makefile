@@ -35,7 +35,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 .venv-peer/installed:
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/pip install --quiet torch==2.13.0
-	.venv-peer/bin/pip install --quiet torch==2.13.0 llmcompressor==0.14.0.1
+	.venv-peer/bin/pip install --quiet torch==2.13.0 llmcompressor==0.15.0
 	touch $@
 
 demo: .venv/installed

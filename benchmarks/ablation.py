@@ -1,11 +1,14 @@
-"""What each step of a method is worth. The first 70% of the text calibrates, and the rest is scored."""
+"""What each step of `balanced` is worth: the KL without it, and `compare`'s paired interval for the difference.
+
+Calibration is on the built-in text. Outputs stay in --work, so a second run makes only those that are missing.
+"""
 
 import argparse
 import re
-import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
+
+from models import first_layers
 
 import rbln_quant
 from rbln_quant.formats.checkpoint import open_checkpoint
@@ -15,27 +18,30 @@ from rbln_quant.pipeline.run import run_pipeline
 from rbln_quant.planning import QUANTIZE, make_plan, steps
 from rbln_quant.sizes import default_memory
 
-INT4 = {"weights": "int4"}
-FP8 = {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8"}
-FITTED_FP8 = FP8 | {"effort": "balanced"}
-INT8 = {"weights": "int8", "activations": "int8", "static": True}
-# Each job's options, and its changes to the plan's steps: other settings, or None to leave one out.
-JOBS = {
-    "int4": (INT4, {}),
-    "int4 without rotation": (INT4, {steps.RotateResidual: None, steps.RotateValues: None}),
-    "int4 without balancing": (INT4, {steps.BalanceColumns: None}),
-    "int4 without the refit": (INT4, {steps.Refit: None}),
-    "int4 without tempering": (INT4, {steps.Solve: {"temper": False}}),
-    "int4 without scale trials and descent": (INT4, {steps.Solve: {"trials": 1, "passes": 0}}),
-    "int4 without the head fit": (INT4, {steps.FitHead: None}),
-    "fp8": (FITTED_FP8, {}),
-    "fp8 without alignment": (FITTED_FP8, {steps.AlignInputs: None}),
-    "fp8 without smoothing": (FITTED_FP8, {steps.SmoothInputs: None}),
-    "fp8 without tempering": (FITTED_FP8, {steps.Solve: {"temper": False}}),
-    "fp8 without the refit": (FITTED_FP8, {steps.Refit: None}),
-    **{f"static int8, {name}": (INT8 | {"effort": "balanced", "observer": name}, {}) for name in ("minmax", "mse")},
-    **{f"fast fp8, {name}": (FP8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
-    **{f"fast static int8, {name}": (INT8 | {"observer": name}, {}) for name in ("minmax", "percentile", "mse")},
+SCHEMES = {
+    "int4": {"weights": "int4"},
+    "fp8": {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8", "effort": "balanced"},
+}
+# Changes to the plan's steps: other settings, or None to leave one out.
+CHANGES = {
+    "int4": {
+        "seed": {steps.RotateResidual: {"seed": 100}, steps.RotateValues: {"seed": 100}},
+        "rotation": {steps.RotateResidual: None, steps.RotateValues: None},
+        "balancing": {steps.BalanceColumns: None},
+        "refit": {steps.Refit: None},
+        "entry-refit": {steps.Refit: {"entry_ridge": None}},
+        "tempering": {steps.Solve: {"temper": False}},
+        "sink": {steps.Solve: {"sink_share": 0}},
+        "trials": {steps.Solve: {"trials": 1}},
+        "outputs": {steps.WeighOutputs: None},
+        "head": {steps.FitHead: None},
+    },
+    "fp8": {
+        "alignment": {steps.AlignInputs: None},
+        "smoothing": {steps.SmoothInputs: None},
+        "refit": {steps.Refit: None},
+        "outputs": {steps.WeighOutputs: None},
+    },
 }
 
 
@@ -44,34 +50,38 @@ def edited(plan, changes):
     return replace(plan, steps=tuple(replace(step, **changes.get(type(step), {})) for step in kept))
 
 
-def measure(args, options, changes):
-    model, text = args.model, args.text.read_text("utf-8")
-    source = describe(open_checkpoint(model).download())
-    with tempfile.TemporaryDirectory() as name:
-        folder, cut = Path(name), len(text) * 7 // 10
-        (folder / "fit.txt").write_text(text[:cut], "utf-8")
-        (folder / "score.txt").write_text(text[cut:], "utf-8")
-        start = time.perf_counter()
-        plan = make_plan(source, QUANTIZE, JobOptions(data=folder / "fit.txt", samples=args.samples, **options))
-        run_pipeline(edited(plan, changes), folder / "out", overwrite=False, device=None, memory=default_memory())
-        seconds = time.perf_counter() - start
-        scores = rbln_quant.evaluate(folder / "out", reference=model, data=folder / "score.txt", samples=args.windows)
-        return scores, seconds
+def build(model, options, changes, folder):
+    if not folder.exists():
+        plan = make_plan(describe(open_checkpoint(model).download()), QUANTIZE, options)
+        run_pipeline(edited(plan, changes), folder, overwrite=False, device=None, memory=default_memory())
+    return str(folder)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--samples", type=int, default=16, help="of 512 tokens, to calibrate on")
-    parser.add_argument("--windows", type=int, default=8, help="of 512 tokens, to score")
-    parser.add_argument("--only", default=".*", help="a regular expression for the jobs to run")
+    parser.add_argument("text", type=Path, nargs="?", help="to score; without it the outputs are only made")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--layers", type=int, help="keep only so many of the model's")
+    parser.add_argument("--scheme", choices=SCHEMES, default="int4")
+    parser.add_argument("--samples", type=int, default=32, help="of 512 tokens, to calibrate on")
+    parser.add_argument("--windows", type=int, default=12, help="of 512 tokens, to score")
+    parser.add_argument("--only", default=".*", help="a regular expression for the changes to make")
+    parser.add_argument("--work", type=Path, default=Path("out/ablation"))
     args = parser.parse_args()
-    print("| Job | KL | Added by | Seconds |\n|---|---|---|---|")
-    for job in filter(re.compile(args.only).fullmatch, JOBS):
-        result, seconds = measure(args, *JOBS[job])
-        parts = ", ".join(f"{part} {kl:.4f}" for part, kl in result["kl_by_source"].items())
-        print(f"| {job} | {result['kl']:.4f} | {parts} | {seconds:.0f} |", flush=True)
+    work = args.work / f"{Path(args.model).name}-{args.layers or 'all'}"
+    model, options = first_layers(args.model, args.layers, work), JobOptions(samples=args.samples, **SCHEMES[args.scheme])
+
+    jobs = {"none": {}, **CHANGES[args.scheme]}
+    names = [name for name in jobs if re.fullmatch(args.only, name) or (args.text and name == "none")]
+    folders = [build(model, options, jobs[name], work / f"{args.scheme}-{name}") for name in names]
+    if not args.text:
+        return
+    result = rbln_quant.compare(folders, reference=model, data=args.text, samples=args.windows)
+    base, *others = (candidate["kl"] for candidate in result["candidates"])
+    print(f"| Change | KL | Against none | 95% interval |\n|---|---|---|---|\n| none | {base:.3g} | | |")
+    for name, kl, pair in zip(names[1:], others, result["pairs"], strict=False):  # the pairs with "none" come first
+        high, low = (-bound / base for bound in pair["differences"][0]["interval"])
+        print(f"| {name} | {kl:.3g} | {kl / base - 1:+.1%} | {low:+.1%} to {high:+.1%} |")
 
 
 if __name__ == "__main__":

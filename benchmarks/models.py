@@ -1,4 +1,4 @@
-"""Random checkpoints with Llama-3-8B's layer shapes, written a layer at a time."""
+"""Checkpoints to measure on: random ones with Llama-3-8B's layer shapes, and the first layers of real ones."""
 
 import json
 
@@ -55,6 +55,19 @@ def write_model(folder, kind, layers):
     config |= {"quantization_config": SETTINGS[kind]} if SETTINGS[kind] else {}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+def first_layers(model, layers, work):
+    """The model itself, or with `layers` a copy that ends after so many."""
+    if not layers:
+        return model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = work / "source"
+    if not folder.exists():
+        AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=layers).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return folder
 
 

@@ -11,7 +11,7 @@ from ..formats.producers import SETTINGS_FILES
 from ..formats.publishing import check_push, push
 from ..formats.staging import check_output
 from ..options.commands import CalibrateOptions, ConvertOptions, QuantizeOptions, WriteOptions
-from ..options.groups import GraphOptions, JobOptions, MachineOptions
+from ..options.groups import DeviceMemoryOption, GraphOptions, JobOptions, MachineOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, Preset, make_plan
 from ..reporting.usage import export_call
 from ..results import Written
@@ -56,7 +56,13 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
     if not checkpoint.local:  # planned again, now that the scales' values can be read
         plan = make_plan(describe(checkpoint.download(SETTINGS_FILES)), preset, job)
     manifest, leads = run_pipeline(
-        plan, folder, overwrite=options.overwrite, device=machine.device, memory=machine.memory, hub=options
+        plan,
+        folder,
+        overwrite=options.overwrite,
+        device=machine.device,
+        memory=machine.memory,
+        device_memory=options.part(DeviceMemoryOption).device_memory,
+        hub=options,
     )
     pushed = None
     if options.push_to_hub and leads:

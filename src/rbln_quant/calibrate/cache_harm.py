@@ -7,7 +7,6 @@ make them, the rounding error in those channels outweighs all that tells one key
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -24,21 +23,21 @@ _QUERIES = 32  # from the end of each sequence
 _PROBE_TOKENS = 512
 
 
-def attention_harm(query: Tensor, key: Tensor, scaling: float) -> AttentionHarm:
-    """Both figures are averaged over the heads."""
+def attention_harm(query: Tensor, key: Tensor, scaling: float) -> Tensor:
+    """The KL of the attention weights and the noise in the keys, each averaged over the heads."""
     query = query[:, :, -_QUERIES:].unflatten(1, (key.shape[1], -1)) * scaling  # [B, kv heads, group, queries, D]
     positions = torch.arange(key.shape[2], device=key.device)
     future = positions[-_QUERIES:, None] < positions
-    rounded = fake_quantize(key, float(scale_for(key.abs().max(), "fp8")), "fp8")
+    rounded = fake_quantize(key, scale_for(key.abs().max(), "fp8"), "fp8")
     exact, ours = ((query @ k[:, :, None].mT).masked_fill(future, -1e30).log_softmax(-1) for k in (key, rounded))
     kl = (exact.exp() * (exact - ours)).sum(-1).mean().clamp(min=0)
     spread = (key - key.mean(2, keepdim=True)).norm(dim=(2, 3))
     noise = ((rounded - key).norm(dim=(2, 3)) / spread).nan_to_num(0, 0).mean()
-    return AttentionHarm(kl=significant(float(kl)), key_noise=significant(float(noise)))
+    return torch.stack([kl, noise])
 
 
-def mean_harm(batches: list[AttentionHarm]) -> AttentionHarm:
-    kl, noise = fmean(harm["kl"] for harm in batches), fmean(harm["key_noise"] for harm in batches)
+def mean_harm(batches: list[Tensor]) -> AttentionHarm:
+    kl, noise = torch.stack(batches).mean(0).tolist()
     return AttentionHarm(kl=significant(kl), key_noise=significant(noise))
 
 
@@ -67,7 +66,7 @@ def probe_cache(source: Source, samples: Samples, device: torch.device) -> dict[
     runner, found = Runner(source, device), dict[str, AttentionHarm]()
 
     def watch(name: str, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:
-        found[name] = attention_harm(query, key, scaling)
+        found[name] = mean_harm([attention_harm(query, key, scaling)])
 
     (hidden,) = runner.embed([_probe_batch(samples)])
     for index in track(range(len(source.blocks)), "Trying an fp8 cache"):

@@ -1,7 +1,9 @@
 """The steps of a plan that need data: what happens to each block between reading and writing it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +11,11 @@ from torch import Tensor
 
 from ..data.windows import Samples
 from ..planning import Plan, steps
-from ..quant.solver import ridge_fit
+from ..quant.factor import ridge_fit
+from ..quant.matmul import bf16_products
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
-from ..runtime.reading import read_final_norm
+from ..runtime.reading import read_final_norm, read_planned_block
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
 from .experts import counting_tokens
@@ -20,6 +23,7 @@ from .fitting import Fitter
 from .moments import weighted_moments
 from .normal_scales import keep_scales_normal
 from .observers import measuring_cache, measuring_inputs
+from .sensitivity import Gradients
 from .transforms import OuterMaps, balance_columns, head_rotation, random_rotation, rotate_residual, rotate_values
 
 
@@ -27,11 +31,18 @@ class Calibration:
     def __init__(self, plan: Plan, samples: Samples, *, ranks: Ranks, store: Store) -> None:
         self._plan = plan
         self._ranks = ranks
+        self._store = store
         self._runner = Runner(plan.source, store.device)
         self._batches = samples.batches(ranks.rank, ranks.size)
         self.streams = {"quantized": States(store)}
         self._fitter: Fitter | None = None
         self._rotation: Tensor | None = None  # of the residual stream
+        if rotate := plan.step(steps.RotateResidual):
+            rotation = random_rotation(plan.source.architecture.hidden, rotate.seed)
+            self._rotation = ranks.broadcast(rotation).to(store.device)
+        self._gradients: Gradients | None = None
+        if weigh := plan.step(steps.WeighOutputs):
+            self._gradients = Gradients(weigh, self._runner, ranks=ranks, batches=self._batches)
         if plan.step(steps.Solve):
             self.streams["float"] = States(store)
             self._fitter = Fitter(
@@ -42,31 +53,58 @@ class Calibration:
                 tokens=samples.tokens,
                 floats=self.streams["float"],
                 quantized=self.streams["quantized"],
+                gradients=self._gradients,
             )
-        if rotate := plan.step(steps.RotateResidual):
-            rotation = random_rotation(plan.source.architecture.hidden, rotate.seed)
-            self._rotation = ranks.broadcast(rotation).to(store.device)
 
-    def embed(self, *, resumed: bool) -> None:
-        """A resumed run has its hidden states already, and needs only each block's other arguments."""
+    def embed(self, *, done: int) -> None:
+        """A run that resumes after `done` blocks has its hidden states, and needs only their other arguments."""
+        if self._gradients and self._gradients.step.whole_model:
+            with self._precision():
+                self._gradients.propagate(self._plan, self._store, first=done, rotation=self._rotation)
         for hidden in self._runner.embed(self._batches, self._rotation):
-            for states in () if resumed else self.streams.values():
+            for states in () if done else self.streams.values():
                 states.append(hidden)
+
+    def blocks(self, indices: range) -> Generator[Block, None, None]:
+        """While a GPU works on one block, a thread reads the next. A CPU has no core to spare for that."""
+        if self._runner.device.type == "cpu":
+            yield from map(self._read, indices)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            ahead = deque(pool.submit(self._read, index) for index in indices[:1])
+            for index in indices[1:]:
+                ahead.append(pool.submit(self._read, index))
+                yield ahead.popleft().result()
+            if ahead:
+                yield ahead.pop().result()
+
+    def _read(self, index: int) -> Block:
+        """In memory: as floats to be fitted, or as its final codes."""
+        block = read_planned_block(self._plan, index)
+        if not self._fitter:
+            block.round()
+            return block
+        for name in block.projections.keys() - block.spec.routed:
+            block.projections[name].weight = block.floats(name)
+        return block
 
     def process(self, block: Block) -> None:
         """Give the block its codes and scales, and take the streams past it."""
         if self._fitter:
             self._transform(block)
-            self._fitter.fit(block)
-        else:
-            self._measure(block)
+        with self._precision():
+            (self._fitter.fit if self._fitter else self._measure)(block)
         if self._plan.step(steps.MeasureInputScales):
             for feed in self._plan.folded_feeds(block.spec):
                 keep_scales_normal(block, feed)
 
+    def _precision(self) -> AbstractContextManager[None]:
+        """bf16's rounding is lost in that of int4 weights or fp8 inputs, but not in int8's."""
+        scheme = self._plan.scheme
+        return bf16_products(scheme.weights == "int4" or scheme.activations == "fp8")
+
     def _measure(self, block: Block) -> None:
         """Scales alone: one pass with the final weights, and without the rounding that is being measured."""
-        block.round()
         module, states = self._runner.build(block), self.streams["quantized"]
         with ExitStack() as stack:
             stack.enter_context(counting_tokens(block, module, self._ranks))
@@ -105,7 +143,7 @@ class Calibration:
         head = torch.diag(gains) if rotation is None else rotation * gains
         if fit:
             hessian, cross = weighted_moments(self._last_errors(), self._ranks)
-            correction = ridge_fit(hessian, cross, fit.ridge, "the head").cpu()
+            correction = ridge_fit(hessian[None], cross[None], fit.ridge, "the head")[0].cpu()
             head = head + correction.T @ head
         return OuterMaps(rotation=rotation, head=head)
 

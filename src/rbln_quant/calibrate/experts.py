@@ -1,42 +1,41 @@
-"""Fit a block's experts, one at a time, each on the tokens that the quantized model routes to it."""
+"""Fit a block's experts, each on the tokens that the quantized model routes to it. Several are solved at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..families import Feed
-from ..planning import Plan, steps
+from ..planning import Plan
 from ..quant.matmul import product
+from ..quant.solver import work_values
 from ..runtime.block import Block
+from ..runtime.experts import Routes
 from ..runtime.hooks import inputs_of, watching_input
 from ..runtime.modules import fill_experts, linear_module, set_weight
 from ..runtime.ranks import Ranks
 from ..runtime.states import States, Store
 from ..runtime.weights import StoredWeight
 from .inputs import InputRounding, choose_input_rounding
-from .moments import weighted_moments
+from .moments import Moments, weighted_moments
+from .solving import FeedSolver
 
-# Damping that is added for each input channel per token. With no tokens at all, the solver rounds to the nearest.
-_SCARCITY_DAMPING = 0.1
-
-
-class _Solve(Protocol):
-    def __call__(self, feed: Feed, *, hessian: Tensor, cross: Tensor, plan: Plan, tokens: int) -> None: ...
+_CHUNK_TOKENS = 2048  # an expert's tokens from several batches are put together, up to about this many
 
 
-@dataclass(frozen=True)
-class _Tokens:
-    """What an MLP is fitted on, batch by batch. Each tensor is [1, tokens, channels]."""
+@dataclass(frozen=True, kw_only=True)
+class _Mlp:
+    """An expert and what it is fitted on, in chunks of [1, tokens, channels]."""
 
+    entry: Feed
+    exit: Feed
     ours: States
     theirs: States  # the float model's inputs at the same positions
     weights: list[Tensor]  # the root of each token's weight
-    count: int  # over all ranks
+    count: int  # of tokens, over all ranks
 
 
 def _record_tokens(block: Block, counts: Tensor) -> None:
@@ -53,14 +52,14 @@ def counting_tokens(block: Block, module: nn.Module, ranks: Ranks) -> Iterator[N
     if experts is None:
         yield
         return
-    counts = torch.zeros(len(experts.routed), dtype=torch.int64)
+    choices: list[Tensor] = []
 
     def count(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        counts.add_(torch.bincount(inputs[1].flatten(), minlength=len(counts)).cpu())
+        choices.append(inputs[1].flatten())
 
     with module.get_submodule(experts.module).register_forward_pre_hook(count):
         yield
-    _record_tokens(block, ranks.sum(counts))
+    _record_tokens(block, ranks.sum(torch.bincount(torch.cat(choices), minlength=len(experts.routed)).cpu()))
 
 
 @contextmanager
@@ -74,6 +73,22 @@ def watching_experts(block: Block, module: nn.Module, store: Store) -> Iterator[
         yield inputs
 
 
+def _chunks(routes: list[Routes], expert: int) -> list[list[int]]:
+    """Runs of batches."""
+    chunks, tokens = [list[int]()], 0
+    for batch, routed in enumerate(routes):
+        if tokens >= _CHUNK_TOKENS:
+            chunks, tokens = [*chunks, []], 0
+        chunks[-1].append(batch)
+        tokens += len(routed.tokens[expert])
+    return chunks
+
+
+def _routed_chunks(inputs: States, routes: list[Routes], expert: int) -> Iterator[Tensor]:
+    for chunk in _chunks(routes, expert):
+        yield torch.cat([inputs[batch].index_select(1, routes[batch].tokens[expert]) for batch in chunk], 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExpertFitter:
     plan: Plan
@@ -82,7 +97,7 @@ class ExpertFitter:
     block: Block
     module: nn.Module
     forward: Callable[[int], Tensor]  # the block on a batch of the quantized stream
-    solve: _Solve
+    solver: FeedSolver
 
     def fit(self, float_inputs: States) -> None:
         """`float_inputs` are the experts' inputs in the float model. They are used up."""
@@ -90,13 +105,11 @@ class ExpertFitter:
         assert experts
         fits_routed = experts.linears[0] in block.spec.projections
         if fits_routed or experts.shared:
-            inputs, choices, shares = self._routing(len(float_inputs))
+            inputs, routes = self._routing(len(float_inputs))
             if fits_routed:
-                self._fit_routed(inputs, float_inputs, choices=choices, shares=shares)
+                self._fit_routed(inputs, float_inputs, routes)
             if experts.shared:
-                weights = [torch.ones(1, len(chosen), 1, device=chosen.device) for chosen in choices]
-                count = int(self.ranks.sum(torch.tensor([sum(map(len, choices))])))
-                self._fit_mlp(*experts.shared, _Tokens(inputs, float_inputs, weights, count))
+                self._fit_shared(*experts.shared, inputs, float_inputs)
                 for feed in experts.shared:
                     for name in feed.readers:
                         self.module.set_submodule(name, linear_module(block, name, dynamic=self.plan.scheme.dynamic))
@@ -106,50 +119,74 @@ class ExpertFitter:
             self.module.to(self.store.device)
         float_inputs.clear()
 
-    def _routing(self, batches: int) -> tuple[States, list[Tensor], list[Tensor]]:
-        assert self.block.spec.experts
-        stacked = self.module.get_submodule(self.block.spec.experts.module)
-        inputs, choices, shares = States(self.store), [], []
-        for batch in range(batches):
-            hidden, chosen, share = inputs_of(stacked, partial(self.forward, batch))
-            inputs.append(hidden[None])
-            choices.append(chosen)
-            shares.append(share)
-        return inputs, choices, shares
-
-    def _fit_routed(self, inputs: States, float_inputs: States, *, choices: list[Tensor], shares: list[Tensor]) -> None:
-        experts, store = self.block.spec.experts, self.store
+    def _routing(self, batches: int) -> tuple[States, list[Routes]]:
+        experts = self.block.spec.experts
         assert experts
-        counts = torch.bincount(torch.cat(choices).flatten(), minlength=len(experts.routed))
-        counts = self.ranks.sum(counts.cpu())
+        stacked = self.module.get_submodule(experts.module)
+        inputs, routes = States(self.store), []
+        for batch in range(batches):
+            hidden, choices, shares = inputs_of(stacked, partial(self.forward, batch))
+            inputs.append(hidden[None])
+            routes.append(Routes.of(choices, shares, len(experts.routed)))
+        return inputs, routes
+
+    def _fit_shared(self, entry: Feed, exit: Feed, inputs: States, float_inputs: States) -> None:
+        lengths = [shape[1] for shape in inputs.shapes]
+        weights = [torch.ones(1, length, 1, device=self.store.device) for length in lengths]
+        count = int(self.ranks.sum(torch.tensor([sum(lengths)])))
+        self._fit_mlps([_Mlp(entry=entry, exit=exit, ours=inputs, theirs=float_inputs, weights=weights, count=count)])
+
+    def _fit_routed(self, inputs: States, float_inputs: States, routes: list[Routes]) -> None:
+        experts = self.block.spec.experts
+        assert experts
+        counts = self.ranks.sum(torch.tensor([[len(tokens) for tokens in batch.tokens] for batch in routes]).sum(0))
         _record_tokens(self.block, counts)
-        for number, (gate, up, down) in enumerate(experts.routed):
-            tokens = _Tokens(States(store), States(store), [], int(counts[number]))
-            for ours, theirs, chosen, share in zip(inputs, float_inputs, choices, shares, strict=True):
-                routed, places = torch.where(chosen == number)
-                tokens.ours.append(ours[:, routed])
-                tokens.theirs.append(theirs[:, routed])
-                tokens.weights.append(share[routed, places].sqrt()[None, :, None])
-            self._fit_mlp(Feed(experts.norm, (gate, up), through="norm"), Feed(up, (down,), through="rows"), tokens)
-            tokens.ours.clear()
-            tokens.theirs.clear()
+        inner, hidden = self.block.spec.linears[experts.linears[0]].shape
+        budget = work_values(on_cpu=self.store.device.type == "cpu")  # for the weights and Hessians of a group
+        size = max(1, budget // (3 * inner * hidden + inner**2 + hidden**2))
+        for first in range(0, len(experts.routed), size):
+            mlps = []
+            for number, (gate, up, down) in list(enumerate(experts.routed))[first : first + size]:
+                mlp = _Mlp(
+                    entry=Feed(experts.norm, (gate, up), through="norm"),
+                    exit=Feed(up, (down,), through="rows"),
+                    ours=States(self.store, _routed_chunks(inputs, routes, number)),
+                    theirs=States(self.store, _routed_chunks(float_inputs, routes, number)),
+                    weights=[
+                        torch.cat([routes[batch].shares[number] for batch in chunk]).sqrt()[None, :, None]
+                        for chunk in _chunks(routes, number)
+                    ],
+                    count=int(counts[number]),
+                )
+                mlps.append(mlp)
+            self._fit_mlps(mlps)
+            for mlp in mlps:
+                mlp.ours.clear()
+                mlp.theirs.clear()
 
-    def _fit_mlp(self, entry: Feed, exit: Feed, tokens: _Tokens) -> None:
+    def _fit_mlps(self, mlps: Sequence[_Mlp]) -> None:
         """The gate and up projections undo the input's error, and the down projection aims for the float output."""
-        store, (down,) = self.store, exit.readers
-        inner, writer = self._inner(entry), self._floats(down)
-        targets = States(store, (product(inner(theirs), writer) for theirs in tokens.theirs))
+        counts, entries, exits = [mlp.count for mlp in mlps], [mlp.entry for mlp in mlps], [mlp.exit for mlp in mlps]
+        targets = [self._float_outputs(mlp) for mlp in mlps]
+        roundings = [self._input_rounding(mlp.entry, mlp.ours) for mlp in mlps]
+        self.solver.solve(entries, list(map(self._entry_moments, mlps, roundings)), counts)
+        self.solver.solve(exits, list(map(self._exit_moments, mlps, roundings, targets)), counts)
 
-        rounding = self._input_rounding(entry, tokens.ours)
-        rounded = States(store, map(rounding.rounded, tokens.ours))
-        errors = (rounding.scaled(theirs) - ours for ours, theirs in zip(rounded, tokens.theirs, strict=True))
-        self._solve(entry, zip(rounded, errors, tokens.weights, strict=True), tokens.count)
+    def _float_outputs(self, mlp: _Mlp) -> States:
+        inner, writer = self._inner(mlp.entry), self._floats(mlp.exit.readers[0])
+        return States(self.store, (product(inner(theirs), writer) for theirs in mlp.theirs))
 
-        inputs = States(store, map(self._inner(entry), rounded))
-        rounding = self._input_rounding(exit, inputs)
-        self._solve(exit, zip(map(rounding.rounded, inputs), targets, tokens.weights, strict=True), tokens.count)
-        for states in (targets, rounded, inputs):
-            states.clear()
+    def _entry_moments(self, mlp: _Mlp, rounding: InputRounding) -> Moments:
+        return weighted_moments(rounding.errors(mlp.ours, mlp.theirs, mlp.weights), self.ranks)
+
+    def _exit_moments(self, mlp: _Mlp, entry_rounding: InputRounding, targets: States) -> Moments:
+        """`targets` are used up."""
+        inputs = States(self.store, map(self._inner(mlp.entry), map(entry_rounding.rounded, mlp.ours)))
+        rounding = self._input_rounding(mlp.exit, inputs)
+        moments = weighted_moments(zip(map(rounding.rounded, inputs), targets, mlp.weights, strict=True), self.ranks)
+        inputs.clear()
+        targets.clear()
+        return moments
 
     def _floats(self, name: str) -> Tensor:
         """A projection as it stands. One that is still on disk is read, for good."""
@@ -168,11 +205,3 @@ class ExpertFitter:
 
     def _input_rounding(self, feed: Feed, inputs: States) -> InputRounding:
         return choose_input_rounding(self.plan, self.block, feed, inputs=inputs, ranks=self.ranks)
-
-    def _solve(self, feed: Feed, batches: Iterator[tuple[Tensor, Tensor, Tensor]], count: int) -> None:
-        """The fewer the tokens, the more damping, and the less the weights are refitted."""
-        plan, count = self.plan, max(count, 1)
-        hessian, cross = weighted_moments(batches, self.ranks)
-        extra = _SCARCITY_DAMPING * len(hessian) / count
-        damped = [replace(s, damping=s.damping + extra) if isinstance(s, steps.Solve) else s for s in plan.steps]
-        self.solve(feed, hessian=hessian, cross=cross, plan=replace(plan, steps=tuple(damped)), tokens=count)

@@ -7,9 +7,8 @@ Both streams go through transformers' own forward pass. The float one does so on
 is run up to each linear in turn, with the branches that are finished replaying their outputs.
 """
 
-from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -17,11 +16,6 @@ from torch import Tensor, nn
 
 from ..families import Branch, Feed
 from ..planning import Plan, steps
-from ..quant.matmul import product
-from ..quant.rounding import TORCH_DTYPE, scale_for
-from ..quant.solver import Solver, ridge_fit
-from ..quant.weight import QuantizedWeight
-from ..results import significant
 from ..runtime.block import Block
 from ..runtime.hooks import input_of, replaying, watching_input, watching_output
 from ..runtime.modules import linear_module, set_tensors
@@ -29,9 +23,11 @@ from ..runtime.ranks import Ranks
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
 from .experts import ExpertFitter, watching_experts
-from .inputs import InputRounding, choose_input_rounding
+from .inputs import choose_input_rounding
 from .moments import weighted_moments
 from .observers import measuring_cache
+from .sensitivity import Gradients
+from .solving import FeedSolver
 
 _MASSIVE = 4  # a token counts for less once its energy is this many times its sequence's median
 
@@ -57,6 +53,10 @@ def _by_sequence(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return values.reshape(*shape[:2], -1)
 
 
+def _attends(block: Block, branch: Branch) -> bool:
+    return block.spec.attention is not None and block.spec.attention.module == branch.module
+
+
 def _stream_reader(entry: Feed) -> str:
     return entry.source or entry.readers[0]
 
@@ -68,6 +68,7 @@ class _Pass:
     block: Block
     module: nn.Module
     finished: list[_Trace]
+    solver: FeedSolver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,7 @@ class Fitter:
     tokens: int  # over all ranks
     floats: States
     quantized: States
+    gradients: Gradients | None
 
     @property
     def _settings(self) -> steps.Solve:
@@ -87,7 +89,10 @@ class Fitter:
         return solve
 
     def fit(self, block: Block) -> None:
-        work = _Pass(block, self.runner.build(block), finished=[])
+        module = self.runner.build(block)
+        sensitivities = self.gradients.sensitivities(block, module, self.floats) if self.gradients else {}
+        solver = FeedSolver(plan=self.plan, ranks=self.ranks, block=block, sensitivities=sensitivities)
+        work = _Pass(block, module, finished=[], solver=solver)
         with watching_experts(block, work.module, self.store) as expert_inputs:
             traces = self._advance_floats(work)
         for trace in traces:
@@ -103,9 +108,6 @@ class Fitter:
             trace.outputs.clear()
 
     def _fit_experts(self, work: _Pass, float_inputs: States) -> None:
-        def solve(feed: Feed, *, hessian: Tensor, cross: Tensor, plan: Plan, tokens: int) -> None:
-            replace(self, plan=plan, tokens=tokens)._solve(work.block, feed, hessian=hessian, cross=cross)
-
         ExpertFitter(
             plan=self.plan,
             ranks=self.ranks,
@@ -113,7 +115,7 @@ class Fitter:
             block=work.block,
             module=work.module,
             forward=partial(self._forward, work),
-            solve=solve,
+            solver=work.solver,
         ).fit(float_inputs)
 
     def _forward(self, work: _Pass, batch: int) -> Tensor:
@@ -183,13 +185,15 @@ class Fitter:
                 inputs.append(self._input_of(work, feed.readers[0], batch))
             stream = _by_sequence(streams[0], shape)
             weights.append(self._token_weights(stream))
+            if _attends(block, branch):  # most heads rest on the first token, so its key and value reach every other
+                weights[-1][:, 0] = max(1, self._settings.sink_share * shape[1]) ** 0.5
             if not branch.post_norm:
                 trace.targets[batch] = trace.targets[batch] - stream / branch.multiplier
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
-        hessian, cross = weighted_moments(_input_errors(rounding, inputs, trace.float_inputs, weights), self.ranks)
+        moments = weighted_moments(rounding.errors(inputs, trace.float_inputs, weights), self.ranks)
         inputs.clear()
         trace.float_inputs.clear()
-        self._solve(block, feed, hessian=hessian, cross=cross)
+        work.solver.solve([feed], [moments], [self.tokens])
 
         set_tensors(work.module, {name: v for name, v in block.vectors.items() if name.startswith(f"{feed.source}.")})
         for name in feed.all_readers:
@@ -198,70 +202,17 @@ class Fitter:
 
     def _fit_exit(self, work: _Pass, trace: _Trace) -> None:
         block, branch, feed = work.block, trace.branch, trace.branch.exit
-        attends = block.spec.attention and block.spec.attention.module == branch.module
-        cache = self.plan.step(steps.MeasureCacheScales) if attends else None
+        cache = self.plan.step(steps.MeasureCacheScales) if _attends(block, branch) else None
         with measuring_cache(cache, block, work.module, ranks=self.ranks) if cache else nullcontext():
             batches = range(len(self.quantized))
             inputs = States(self.store, (self._input_of(work, branch.writer, batch) for batch in batches))
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
         pairs = zip(map(rounding.rounded, inputs), trace.targets, trace.exit_weights, strict=True)
-        hessian, cross = weighted_moments(pairs, self.ranks)
+        moments = weighted_moments(pairs, self.ranks)
         trace.targets.clear()
-        self._solve(block, feed, hessian=hessian, cross=cross)
+        work.solver.solve([feed], [moments], [self.tokens])
 
         writer = linear_module(block, branch.writer, dynamic=self.plan.scheme.dynamic).to(self.runner.device)
         for values in inputs:
             trace.outputs.append(writer(rounding.scaled(values)))
         inputs.clear()
-
-    def _refitted(self, block: Block, feed: Feed, *, hessian: Tensor, cross: Tensor) -> Tensor:
-        """The readers' weights, stacked. `cross` pairs an entry's inputs with their error, an exit's with outputs."""
-        weight = torch.cat([block.floats(name) for name in feed.readers])
-        refit = self.plan.step(steps.Refit)
-        if refit is None:
-            return weight
-        if feed.through == "norm" or any(feed == branch.entry for branch in block.spec.branches):
-            missing, ridge = product(weight, cross.T), refit.entry_ridge
-        else:
-            missing, ridge = cross - product(weight, hessian), refit.exit_ridge
-        scarcity = refit.reference_tokens * block.architecture.hidden / self.tokens
-        return weight + ridge_fit(hessian, missing, ridge * scarcity**0.5, block.full_name(feed.readers[0]))
-
-    def _solve(self, block: Block, feed: Feed, *, hessian: Tensor, cross: Tensor) -> None:
-        settings, grid = self._settings, self.plan.grid
-        heights = [block.spec.linears[name].shape[0] for name in feed.readers]
-        targets = self._refitted(block, feed, hessian=hessian, cross=cross).split(heights)
-        solver = Solver.prepare(hessian, grid.dtype, settings.damping, block.full_name(feed.readers[0]))
-        for name, target in zip(feed.readers, targets, strict=True):
-            fixed = float(self.ranks.max(scale_for(target.abs().max(), grid.dtype))) if grid.per_tensor else None
-            rows = target[self.ranks.share(len(target))]
-            parts = solver.solve(
-                rows, trials=settings.trials, passes=settings.passes, scale=fixed, group_size=grid.group_size
-            )
-            codes, scale = (self.ranks.join(part, len(target)) for part in parts)
-            reader = block.projections[name]
-            solved = QuantizedWeight(codes, scale, grid.group_size or 0)
-            reader.weight = replace(
-                solved, codes=codes.to("cpu", TORCH_DTYPE[grid.dtype]).contiguous(), scale=scale.cpu()
-            )
-            reader.error = _output_error(hessian, target, solved.dequantize())
-            if solver.damping > settings.damping:
-                reader.damping = solver.damping
-
-
-def _input_errors(
-    rounding: InputRounding, inputs: States, float_inputs: States, weights: list[Tensor]
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    for ours, theirs, weight in zip(inputs, float_inputs, weights, strict=True):
-        rounded = rounding.rounded(ours)
-        yield rounded, rounding.scaled(theirs) - rounded, weight
-
-
-def _output_error(hessian: Tensor, target: Tensor, result: Tensor) -> float:
-    """The rounding's relative error in the output, on the calibration data."""
-
-    def energy(weight: Tensor) -> float:
-        return float((product(weight, hessian) * weight).sum().clamp(min=0))
-
-    error, norm = energy(result - target), energy(target)
-    return significant((error / norm) ** 0.5) if norm else 0.0

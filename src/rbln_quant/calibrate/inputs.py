@@ -1,5 +1,6 @@
 """While fitting: choose the channel gains and the scale with which a linear's input is rounded."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +34,12 @@ class InputRounding:
             return fake_quantize_per_token(self.scaled(values))
         return fake_quantize(self.scaled(values), self.scale, self.dtype)
 
+    def errors(self, ours: States, theirs: States, weights: list[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Batch by batch: the rounded inputs, what they miss of the float model's, and the tokens' weights."""
+        for values, wanted, weight in zip(ours, theirs, weights, strict=True):
+            rounded = self.rounded(values)
+            yield rounded, self.scaled(wanted) - rounded, weight
+
 
 def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: States, ranks: Ranks) -> InputRounding:
     """The gains are folded into the block, and its readers get the scale. `inputs` are from before the gains."""
@@ -49,7 +56,7 @@ def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: State
 
     scale = None
     if measure := plan.step(steps.MeasureInputScales):
-        observer = input_observer(measure, block, feed, dtype=dtype)
+        observer = input_observer(measure, block, feed, dtype=dtype, device=gain.device)
         for values in inputs:
             observer.see(values * gain if smooth else values)
         scale, seen = observer.choose_scale(ranks, headroom=smooth.headroom if smooth else 1.0)
@@ -63,7 +70,7 @@ def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: State
 
 def _aligned(inputs: States, to_codes: Tensor, ranks: Ranks) -> Tensor:
     """fp8 is twice as fine just below a power of two as just above, which matters for near-constant channels."""
-    gains = torch.logspace(0, 1 / _ALIGN_STEPS - 1, _ALIGN_STEPS, base=2).to(to_codes.device)
+    gains = torch.logspace(0, 1 / _ALIGN_STEPS - 1, _ALIGN_STEPS, base=2, device=to_codes.device)
     errors = []
     for values in inputs:
         sample = values.flatten(0, 1)[1::_ALIGN_STRIDE] * to_codes

@@ -1,25 +1,40 @@
 """The sums over tokens that a least-squares fit needs."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ..quant.matmul import product
+from ..quant.matmul import add_inner_products, operand_dtype
 from ..runtime.ranks import Ranks
 
-_STRIPS, _THINNEST_STRIP = 8, 192
+_STRIPS, _THINNEST_STRIP = 16, 192
 
 
-def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], ranks: Ranks) -> tuple[Tensor, Tensor]:
-    """x'x and y'x over every rank's batches of (x, y, root of each token's weight), each [B, T, channels]."""
-    hessian = cross = None
+class Moments(NamedTuple):
+    hessian: Tensor  # x'x
+    cross: Tensor  # y'x
+
+
+def _strips(x: Tensor) -> list[slice]:
+    """x'x is symmetric, so a CPU sums only its upper half, strip by strip. A GPU is quicker with one product."""
+    size = x.shape[-1]
+    step = max(_THINNEST_STRIP, size // _STRIPS) if x.is_cpu else size
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], ranks: Ranks) -> Moments:
+    """Over every rank's batches of (x, y, root of each token's weight), each [B, T, channels]."""
+    sums = None
     for x, y, weights in batches:
-        x, y = ((values * weights).flatten(0, 1).T.contiguous() for values in (x, y))
-        if hessian is None or cross is None:
-            hessian, cross = x.new_zeros(len(x), len(x)), x.new_zeros(len(y), len(x))
-        step = max(_THINNEST_STRIP, len(x) // _STRIPS)
-        for start in range(0, len(x), step):  # symmetric, so only the upper half is summed
-            hessian[start : start + step, start:] += product(x[start : start + step], x[start:])
-        cross += product(y, x)
-    assert hessian is not None and cross is not None
-    return ranks.sum(hessian.triu_().add_(hessian.triu(1).T)), ranks.sum(cross)
+        size = x.shape[-1]
+        sums = sums or Moments(x.new_zeros(size, size), x.new_zeros(y.shape[-1], size))
+        dtype = operand_dtype(x, size)
+        x, y = ((values * weights).flatten(0, 1).to(dtype) for values in (x, y))
+        for strip in _strips(x):
+            add_inner_products(sums.hessian[strip, strip.start :], x[:, strip], x[:, strip.start :])
+        add_inner_products(sums.cross, y, x)
+    assert sums
+    for strip in _strips(sums.hessian):
+        sums.hessian[strip.stop :, strip] = sums.hessian[strip, strip.stop :].T
+    return Moments(ranks.sum(sums.hessian), ranks.sum(sums.cross))

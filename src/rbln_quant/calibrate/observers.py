@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from ..errors import RblnQuantError
 from ..families import Feed
 from ..planning.steps import MeasureCacheScales, MeasureInputScales
 from ..quant.rounding import fake_quantize_plain
-from ..results import AttentionHarm, Range, significant
+from ..results import Range, significant
 from ..runtime.block import Block
 from ..runtime.hooks import watching_input
 from ..runtime.ranks import Ranks
@@ -18,32 +19,36 @@ from ..scheme import CODE_RANGE
 from .cache_harm import attention_harm, mean_harm, watching_attention
 
 # docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
-HEADROOM = {"fp8": 1.5, "int8": 1.05}
+HEADROOM = {"fp8": 2.0, "int8": 1.05}
 PERCENTILE = 0.99999
 
 # Magnitudes are counted by the upper bits of their float32 form: 32 bins to an octave, whatever the range.
 _SHIFT = 18
-_BINS = 255 << (23 - _SHIFT)
+_BINS, _NOT_FINITE_BINS = 255 << (23 - _SHIFT), 1 << (23 - _SHIFT)
 _MINMAX_STRIDE = 61  # min-max needs the counts only for the manifest, so a sample will do
 
 
 class Observer:
-    def __init__(self, name: str, dtype: str, method: str) -> None:
+    def __init__(self, name: str, dtype: str, method: str, device: torch.device | None = None) -> None:
         self._name = name
         self._dtype = dtype
         self._method = method
-        self._peak = torch.zeros(1)
-        self._counts = torch.zeros(_BINS, dtype=torch.int64)
+        self._peak = torch.zeros(1, device=device)
+        self._counts = torch.zeros(_BINS + _NOT_FINITE_BINS, dtype=torch.int64, device=device)
 
     def see(self, values: Tensor) -> None:
-        peak = torch.maximum(values.amax(), -values.amin()).cpu()
+        peak = torch.maximum(values.amax(), -values.amin())
         self._peak = torch.maximum(self._peak, peak.nan_to_num(torch.inf, torch.inf))
         sample = values.reshape(-1)[:: _MINMAX_STRIDE if self._method == "minmax" else 1]
-        self._counts += torch.bincount(sample.abs().view(torch.int32) >> _SHIFT, minlength=_BINS)[:_BINS].cpu()
+        bins = sample.abs().view(torch.int32) >> _SHIFT
+        if bins.is_cpu:
+            self._counts += torch.bincount(bins, minlength=len(self._counts))
+        else:  # where bincount would wait for the device, to learn its result's size
+            self._counts.index_add_(0, bins, self._counts.new_ones(1).expand(len(bins)))
 
     def choose_scale(self, ranks: Ranks, *, headroom: float = 1.0) -> tuple[float, Range]:
         """The scale, and what the manifest records of it: the peak seen, and the share of values that round to 0."""
-        peak, counts = float(ranks.max(self._peak)), ranks.sum(self._counts)[1:].double()
+        peak, counts = float(ranks.max(self._peak)), ranks.sum(self._counts)[1:_BINS].cpu().double()
         if not 0 < peak < torch.inf:
             found = "non-finite" if peak else "all zero or never observed"
             raise RblnQuantError(
@@ -64,8 +69,12 @@ class Observer:
         return scale, Range(peak=significant(peak), limit=significant(scale * top), zeroed=round(float(lost), 4))
 
 
-def input_observer(step: MeasureInputScales, block: Block, feed: Feed, *, dtype: str) -> Observer:
-    return Observer(f"the input of {block.full_name(feed.readers[0])}", dtype, step.observer)
+def _device_of(module: nn.Module) -> torch.device:
+    return next(chain(module.buffers(), module.parameters())).device
+
+
+def input_observer(step: MeasureInputScales, block: Block, feed: Feed, *, dtype: str, device: torch.device) -> Observer:
+    return Observer(f"the input of {block.full_name(feed.readers[0])}", dtype, step.observer, device)
 
 
 def set_input_scale(block: Block, feed: Feed, scale: float, seen: Range) -> None:
@@ -79,7 +88,9 @@ def measuring_inputs(
     step: MeasureInputScales, block: Block, module: nn.Module, *, dtype: str, ranks: Ranks
 ) -> Iterator[None]:
     """Set the block's input scales from what passes through `module` meanwhile."""
-    observers = {feed: input_observer(step, block, feed, dtype=dtype) for feed in block.spec.feeds}
+    observers = {
+        feed: input_observer(step, block, feed, dtype=dtype, device=_device_of(module)) for feed in block.spec.feeds
+    }
     with ExitStack() as stack:
         for feed, observer in observers.items():
             stack.enter_context(watching_input(module.get_submodule(feed.readers[0]), observer.see))
@@ -95,9 +106,9 @@ def measuring_cache(step: MeasureCacheScales, block: Block, module: nn.Module, *
         yield
         return
     place = block.full_name(block.spec.attention.module)
-    keys = Observer(f"the keys of {place}", "fp8", step.observer)
-    values = Observer(f"the values of {place}", "fp8", step.observer)
-    harm: list[AttentionHarm] = []
+    keys = Observer(f"the keys of {place}", "fp8", step.observer, _device_of(module))
+    values = Observer(f"the values of {place}", "fp8", step.observer, _device_of(module))
+    harm: list[Tensor] = []
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:
         keys.see(key)

@@ -17,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..errors import RblnQuantError
 from ..quant.linear import QuantizedLinear
+from ..runtime.device import float32_arithmetic
 from ..runtime.loading import Runnable
 from .chunks import Chunk, bidirectional_spans, plan_chunks
 from .sdk.operators import paged_name, register
@@ -168,7 +169,7 @@ class Simulator:
             for module in modules:
                 del module.forward
 
-    @torch.no_grad()
+    @float32_arithmetic()
     def _run(self, phase: str, slots: list[int], inputs: Mapping[str, Tensor], *, keep: int) -> Tensor:
         """The outputs at the last `keep` positions."""
         tokens = inputs["input_ids"].shape[1]

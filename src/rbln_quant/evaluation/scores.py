@@ -21,7 +21,7 @@ from ..options.scoring import ScoringOptions
 from ..progress import track
 from ..results import Scores, TaskScore
 from ..runtime.attention import CAPPED
-from ..runtime.device import resolve_device
+from ..runtime.device import float32_arithmetic, resolve_device
 from ..runtime.loading import Runnable
 from ..runtime.runner import Runner
 from ..runtime.states import Store
@@ -150,7 +150,7 @@ def _warnings(model: Source, samples: Samples) -> list[str]:
     return [warning for warning in found if warning][:1]
 
 
-@torch.no_grad()
+@float32_arithmetic()
 def score(
     models: Sequence[Runnable], reference: Source | None, options: ScoringOptions
 ) -> list[tuple[Scores, Observed]]:

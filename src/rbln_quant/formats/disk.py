@@ -1,7 +1,8 @@
 """Bytes to and from a place in a file.
 
 Large pieces go past the page cache where the file system allows it. A checkpoint is read and written once, so caching
-it only costs a copy and the memory of everything else. Direct transfers must be whole blocks, aligned in memory too.
+it only costs a copy and the memory of everything else. What is in the cache already is read from there. Direct
+transfers must be whole blocks, aligned in memory too.
 """
 
 import errno
@@ -14,7 +15,7 @@ import numpy as np
 BLOCK = max(4096, mmap.PAGESIZE)  # the cache writes whole pages back, over any direct write that shares one
 LARGE_PIECE = 1 << 19
 LARGE_FILE = 1 << 27  # a smaller file is probably in the cache already
-_DIRECT = getattr(os, "O_DIRECT", 0)
+_DIRECT = getattr(os, "O_DIRECT", 0) if hasattr(os, "RWF_NOWAIT") else 0
 
 
 def _aligned(size: int) -> np.ndarray:
@@ -32,9 +33,21 @@ def _read(path: Path, flags: int, buffer: np.ndarray, offset: int, needed: int) 
     return done
 
 
+def _cached(path: Path, offset: int) -> bool:
+    """Whether this byte can be read without waiting for the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # or a miss would start reading ahead
+        return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    except OSError:  # it would wait, or this file system cannot tell
+        return False
+    finally:
+        os.close(descriptor)
+
+
 def read_bytes(path: Path, offset: int, size: int) -> np.ndarray:
     """Fewer than `size` only if the file ends first. The result's address is a multiple of 8."""
-    if _DIRECT and size >= LARGE_PIECE and path.stat().st_size >= LARGE_FILE:
+    if _DIRECT and size >= LARGE_PIECE and path.stat().st_size >= LARGE_FILE and not _cached(path, offset + size // 2):
         lead = offset % BLOCK
         buffer = _aligned(lead + size + -(lead + size) % BLOCK)
         try:

@@ -14,6 +14,7 @@ from .declaration import Option, Options
 from .groups import (
     MODEL,
     CalibrationOptions,
+    DeviceMemoryOption,
     DeviceOption,
     EffortOption,
     GraphOptions,
@@ -51,14 +52,23 @@ class ConvertOptions(WriteOptions, LayoutOption, SchemeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(
-    WriteOptions, MachineOptions, CalibrationOptions, EffortOption, GroupOption, LayoutOption, SchemeOptions
+    WriteOptions,
+    DeviceMemoryOption,
+    MachineOptions,
+    CalibrationOptions,
+    EffortOption,
+    GroupOption,
+    LayoutOption,
+    SchemeOptions,
 ):
     # An empty field, or the default of the base class would be inherited.
     weights: Annotated[str, Option(f"The weights' format: {', '.join(WEIGHTS)}.", choices=WEIGHTS)] = field()
 
 
 @dataclass(frozen=True)
-class CalibrateOptions(WriteOptions, MachineOptions, CalibrationOptions, LayoutOption, SchemeOptions):
+class CalibrateOptions(
+    WriteOptions, DeviceMemoryOption, MachineOptions, CalibrationOptions, LayoutOption, SchemeOptions
+):
     pass
 
 

@@ -162,6 +162,26 @@ class MachineOptions(DeviceOption):
         return default_memory() if self.max_memory is None else _memory_size(self.max_memory)
 
 
+def _device_memory_size(value: str | int) -> int:
+    return parse_size("--max-device-memory", value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceMemoryOption(Options):
+    max_device_memory: Annotated[
+        str | int | None,
+        Option(
+            "The most to use of a GPU's memory, e.g. 20GB.  [default: nine tenths of what is free]",
+            check=_device_memory_size,
+            metavar="SIZE",
+        ),
+    ] = None
+
+    @property
+    def device_memory(self) -> int | None:
+        return None if self.max_device_memory is None else _device_memory_size(self.max_device_memory)
+
+
 @dataclass(frozen=True, kw_only=True)
 class OverwriteOption(Options):
     overwrite: Annotated[bool, Option("Replace an output that rbln-quant wrote.", in_recipes=False)] = False

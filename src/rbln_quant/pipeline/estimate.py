@@ -2,16 +2,17 @@
 
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import ResumableError
+from ..errors import RblnQuantError, ResumableError
 from ..families import BlockSpec
 from ..formats.decode import TILE_VALUES
 from ..formats.describe import Linear
 from ..planning import Plan
-from ..planning.steps import Solve
+from ..planning.steps import Solve, WeighOutputs
+from ..quant.solver import work_values
 from ..sizes import format_size
 
 _LIBRARIES = 450_000_000  # Python, torch and numba, as measured
@@ -26,6 +27,8 @@ class Estimate:
     spilled: int = 0
     saved: int = 0  # on disk, for resuming
     output: int
+    device_working: int = 0  # as `working`, on a GPU
+    device_states: int = 0
 
     @property
     def disk(self) -> int:
@@ -33,7 +36,10 @@ class Estimate:
 
     def __str__(self) -> str:
         spill = f", {format_size(self.spilled)} of it for spilled hidden states" if self.spilled else ""
-        return f"about {format_size(self.working + self.states)} of memory and {format_size(self.disk)} of disk{spill}"
+        on_device = self.device_working + self.device_states
+        device = f"{format_size(on_device)} of GPU memory, " if on_device else ""
+        memory = format_size(self.working + self.states)
+        return f"about {device}{memory} of memory and {format_size(self.disk)} of disk{spill}"
 
 
 def _values(linears: Iterable[Linear]) -> int:
@@ -46,36 +52,82 @@ def _routed_values(block: BlockSpec) -> tuple[int, int]:
     return total, total // len(block.experts.routed) if block.experts else 0
 
 
-def estimate(plan: Plan, *, tokens: int, pixels: int = 0, ranks: int, threads: int, max_memory: int) -> Estimate:
-    """Memory is for one rank, disk for the whole job. `pixels` is the size of the samples' images."""
+def _computing(plan: Plan, linears: Collection[Linear], *, on_cpu: bool) -> int:
+    """What calibrating a block of these linears takes wherever it is computed, hidden states aside."""
     architecture = plan.source.architecture
+    batch = max(_BATCH_TOKENS, plan.options.seq_len or 0)  # a longer sequence is a batch by itself
+    hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
+    # Routed experts are held as codes or as stored, and only a few of them in float32.
+    routed, one_expert = _routed_values(max(architecture.blocks, key=lambda block: len(block.routed)))
+    weights = max(0, _values(linears) - routed) + one_expert
+    stored_size = max((x.storage.codes.tensor.size // x.storage.codes.tensor.count for x in linears), default=0)
+    solve, weigh = plan.step(Solve), plan.step(WeighOutputs)
+    size = routed * (1 + stored_size if solve or not plan.output.target.quantizes_experts else 1)
+    size += weights + 4 * widest * (2 * hidden + 5 * batch)
+    if solve:  # float weights, a Hessian and its factor, and a few copies of the rows that are being solved
+        solving = min(work_values(on_cpu=on_cpu), solve.trials * max(routed, widest * hidden))
+        size += 4 * (weights + 2 * widest**2 + (6 if routed else 3) * solving)
+    if weigh and weigh.whole_model:  # the Hessians of the outputs, or the head
+        size += 4 * max(sum(linear.shape[0] ** 2 for linear in linears), architecture.vocabulary * hidden)
+    return size
+
+
+def estimate(
+    plan: Plan,
+    *,
+    tokens: int,
+    pixels: int = 0,
+    ranks: int,
+    threads: int,
+    max_memory: int,
+    device_memory: int | None = None,
+) -> Estimate:
+    """Memory is for one rank, disk for the whole job. `pixels` is the size of the samples' images.
+
+    `device_memory` is the budget of a GPU, if the job runs on one.
+    """
+    architecture, hidden = plan.source.architecture, plan.source.architecture.hidden
     linears = max((block.linears.values() for block in plan.source.blocks), key=_values)
     whole = max((x.storage.codes.tensor.size for x in linears if x.storage.codes.transposed), default=0)
     working = _LIBRARIES + whole + threads * TILE_VALUES * 8
     if not plan.needs_data:
         return Estimate(working=working, output=plan.output.size)
 
-    batch = max(_BATCH_TOKENS, plan.options.seq_len or 0)  # a longer sequence is a batch by itself
-    hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
-    # Routed experts are held as codes or as stored, and only one of them in float32.
-    routed, one_expert = _routed_values(max(architecture.blocks, key=lambda block: len(block.routed)))
-    weights = max(0, _values(linears) - routed) + one_expert
-    stored_size = max((x.storage.codes.tensor.size // x.storage.codes.tensor.count for x in linears), default=0)
-    working += routed * (1 + stored_size if plan.step(Solve) or not plan.output.target.quantizes_experts else 1)
-    working += _TRANSFORMERS + weights + 4 * widest * (2 * hidden + 5 * batch)
+    computing = _computing(plan, linears, on_cpu=device_memory is None)
     if pixels:  # the tower runs in float32, before any block is read
-        tower = sum(
-            tensor.count for name, tensor in plan.source.passed_through.items() if architecture.is_in_tower(name)
-        )
-        working += pixels + 4 * tower
+        passed = plan.source.passed_through
+        computing += 4 * sum(tensor.count for name, tensor in passed.items() if architecture.is_in_tower(name))
     streams, width = 1, hidden
-    if plan.step(Solve):  # float weights, a few Hessian-sized matrices, and a few copies of the matrix being solved
-        working += 4 * (2 * weights + 5 * widest**2 + 8 * widest * hidden)
-        streams, width = 2, max(7 * hidden, 4 * hidden + widest)
+    if plan.step(Solve):
+        streams, width = 2, max(7 * hidden, 4 * hidden + max(max(linear.shape) for linear in linears))
     states = 4 * width * math.ceil(tokens / ranks)
+    if (weigh := plan.step(WeighOutputs)) and weigh.whole_model:
+        states += 4 * hidden * len(plan.source.blocks) * math.ceil(min(tokens, weigh.tokens) / ranks)
+
+    device_working = device_states = 0
+    if device_memory is not None:  # the host holds this block and the next
+        device_working, device_states = computing, min(states, max(0, device_memory - computing))
+        computing, states = 2 * 4 * _values(linears), states - device_states
+    working += _TRANSFORMERS + computing + pixels
     held = min(states, max(0, max_memory - working))
-    saved = 2 * 4 * streams * hidden * tokens
-    return Estimate(working=working, states=held, spilled=(states - held) * ranks, saved=saved, output=plan.output.size)
+    return Estimate(
+        working=working,
+        states=held,
+        spilled=(states - held) * ranks,
+        saved=2 * 4 * streams * hidden * tokens,
+        output=plan.output.size,
+        device_working=device_working,
+        device_states=device_states,
+    )
+
+
+def check_device(needs: Estimate, budget: int | None) -> None:
+    if budget is not None and needs.device_working > budget:
+        raise RblnQuantError(
+            f"One layer's work needs about {format_size(needs.device_working)} of GPU memory, and "
+            f"{format_size(budget)} may be used. Free the GPU, raise --max-device-memory if it is set, lower --effort, "
+            "or use --device cpu."
+        )
 
 
 def check_disk(folder: Path, needed: int) -> None:

@@ -37,7 +37,7 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
         by_default = plan.step(MeasureCacheScales) and plan.options.kv_cache is None
         if by_default and (harm := cache_harm(probe_cache(plan.source, samples, device))):
             plan = with_fp16_cache(plan, harm)
-        notes += [*samples.notes, *_scarcity_notes(plan, samples)]
+        notes += [*samples.notes, *_scarcity_notes(plan, samples), *_mix_notes(plan)]
     return replace(plan, notes=(*notes, *plan.notes)), samples if plan.needs_data else None
 
 
@@ -46,4 +46,18 @@ def _scarcity_notes(plan: Plan, samples: "Samples") -> list[str]:
     if not plan.step(Solve) or samples.tokens >= _TOKENS_PER_INPUT * widest:
         return []
     more = "more text (--data can be repeated)" if samples.exhausted else "more --samples"
-    return [f"{samples.tokens} tokens are few for fitting {widest} inputs: {more} will keep more accuracy."]
+    return [
+        f"{samples.tokens} tokens are few for fitting {widest} inputs, so the fit is damped more and follows the text "
+        f"less: {more} will keep more accuracy."
+    ]
+
+
+def _mix_notes(plan: Plan) -> list[str]:
+    """Only an int4 fit follows its text closely enough for this to matter, and several sources are a mix already."""
+    sources = plan.options.data_sources
+    if not plan.step(Solve) or plan.scheme.weights != "int4" or len(sources) > 1 or not sources[0]:
+        return []
+    return [
+        "A fit to one kind of text can lose more on other kinds than it gains on its own. Unless this data is as "
+        "varied as the model's use, add `--data builtin`."
+    ]

@@ -4,13 +4,12 @@ import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from ..calibrate.transforms import OuterMaps
-from ..errors import RblnQuantError, ResumableError
+from ..errors import RblnQuantError, ResumableError, UsageError
 from ..formats.manifest import local_manifest
 from ..formats.staging import Staging
 from ..formats.watching import SourceWatch
@@ -20,11 +19,11 @@ from ..planning.expert_notes import idle_expert_notes
 from ..progress import log, track
 from ..results import Manifest
 from ..runtime.block import Block
-from ..runtime.device import resolve_device
+from ..runtime.device import float32_arithmetic, resolve_device, usable_memory
 from ..runtime.ranks import Ranks, join_ranks, local_device
 from ..runtime.reading import read_planned_block
 from ..runtime.states import Store
-from .estimate import check_disk, estimate
+from .estimate import check_device, check_disk, estimate
 from .finish import finish
 from .journal import Journal, fingerprint
 from .preflight import preflight
@@ -47,17 +46,30 @@ def _full_disk(folder: Path) -> Iterator[None]:
         ) from error
 
 
+@float32_arithmetic()
 def run_pipeline(
-    plan: Plan, folder: Path, *, overwrite: bool, device: str | None, memory: int, hub: HubOptions | None = None
+    plan: Plan,
+    folder: Path,
+    *,
+    overwrite: bool,
+    device: str | None,
+    memory: int,
+    device_memory: int | None = None,
+    hub: HubOptions | None = None,
 ) -> tuple[Manifest, bool]:
     """Write the output folder. Returns its manifest, and whether this process led the job."""
     staging, processor = Staging(folder), local_device(resolve_device(device))
+    if processor.type == "cpu" and device_memory is not None:
+        raise UsageError("--max-device-memory is for a GPU: add --device cuda, or use --max-memory.")
+    budget = min((size for size in (usable_memory(processor), device_memory) if size is not None), default=None)
+    needs_for = partial(estimate, threads=thread_count(), max_memory=memory, device_memory=budget)
+    check_device(needs_for(plan, tokens=0, ranks=1), budget)
     watch = SourceWatch(plan.source.checkpoint)
     with watch.blamed():
         plan, samples = preflight(plan, device=processor, hub=hub)
     data = samples.summary() if samples else None
 
-    with _full_disk(folder), join_ranks(processor) as ranks, ExitStack() as stack, torch.no_grad():
+    with _full_disk(folder), join_ranks(processor) as ranks, ExitStack() as stack:
         if samples and samples.count < ranks.size:
             raise RblnQuantError(f"{ranks.size} ranks need at least as many samples: raise --samples.")
         if ranks.leads:
@@ -66,9 +78,8 @@ def run_pipeline(
         job = fingerprint(plan, data and {**data, "ranks": ranks.size, "device": processor.type})
         journal = stack.enter_context(closing(Journal(staging, plan.output, job=job, rank=ranks.rank, watch=watch)))
         tokens, pixels = (samples.tokens, samples.pixels) if samples else (0, 0)
-        needs = estimate(
-            plan, tokens=tokens, pixels=pixels, ranks=ranks.size, threads=thread_count(), max_memory=memory
-        )
+        needs = needs_for(plan, tokens=tokens, pixels=pixels, ranks=ranks.size)
+        check_device(needs, budget)
         if ranks.leads:
             if changed := journal.start(ranks.size):
                 log.warning("Starting afresh: the %s changed since the unfinished run.", " and the ".join(changed))
@@ -86,7 +97,7 @@ def run_pipeline(
         if samples:
             from ..calibrate.calibration import Calibration
 
-            store = Store(journal.scratch / "spilled", needs.states, processor)
+            store = Store(journal.scratch / "spilled", needs.states, processor, device_budget=needs.device_states)
             _with_data(plan, Calibration(plan, samples, ranks=ranks, store=store), journal=journal, ranks=ranks)
         else:
             _without_data(plan, journal, ranks)
@@ -140,17 +151,18 @@ def _with_data(plan: Plan, calibration: "Calibration", *, journal: Journal, rank
     blocks, done = len(plan.source.blocks), journal.layers_calibrated(ranks.size)
     _announce_resume(done, blocks, ranks)
     ranks.wait()
-    calibration.embed(resumed=bool(done))
+    calibration.embed(done=done)
     if done:
         journal.load_states(done - 1, calibration.streams)
-    for index in track(range(done, blocks), "Calibrating", show=ranks.leads):
-        block = read_planned_block(plan, index)
-        calibration.process(block)
-        journal.flush()
-        ranks.wait()
-        if ranks.leads:
-            _write_block(plan, journal, block)
-        journal.save_states(index, calibration.streams)
+    with closing(calibration.blocks(range(done, blocks))) as read:
+        for index in track(range(done, blocks), "Calibrating", show=ranks.leads):
+            block = next(read)
+            calibration.process(block)
+            journal.flush()
+            ranks.wait()
+            if ranks.leads:
+                _write_block(plan, journal, block)
+            journal.save_states(index, calibration.streams)
     maps = calibration.conclude()
     if ranks.leads:
         for shard in range(blocks, plan.output.shards):

@@ -53,6 +53,10 @@ def choose_steps(
         observer = options.observer or DEFAULT_OBSERVER["fp8"]
         chosen.append(steps.MeasureCacheScales(observer) if measures_cache else steps.CarryCacheScales())
 
+    if effort == "best" and not source.architecture.has_experts:
+        chosen.append(steps.WeighOutputs(tokens=16384, whole_model=True, seed=options.seed))
+    elif fits:
+        chosen.append(steps.WeighOutputs(tokens=2048, whole_model=False, seed=options.seed))
     chosen += _fit(scheme, effort) if fits else [steps.Round()]
     if scheme.static_activations and (scheme.activations == "int8" or source.architecture.has_biases):
         chosen.append(steps.FoldInputScales(only_with_bias=scheme.activations != "int8"))
@@ -78,12 +82,12 @@ def _transforms(source: Source, scheme: QuantizationConfig, seed: int) -> list[S
 
 def _fit(scheme: QuantizationConfig, effort: str) -> list[Step]:
     refit = steps.Refit(entry_ridge=2.0, exit_ridge=8.0)
-    solve = steps.Solve(damping=0.03, trials=2, passes=1)
+    solve = steps.Solve(damping=0.03, trials=2)
     if scheme.weights == "int4":
         refit = steps.Refit(entry_ridge=0.3, exit_ridge=1.5)
         solve = replace(solve, trials=4)
     if scheme.activations == "fp8":
         solve = replace(solve, damping=1.0)
     if effort == "best":
-        solve = replace(solve, trials=12, passes=3)
+        solve = replace(solve, trials=12)
     return [refit, solve]

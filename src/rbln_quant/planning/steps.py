@@ -79,7 +79,7 @@ class Refit(Step):
     The ridges keep the fit from following the calibration text. They are for 28 tokens per channel of the stream.
     """
 
-    entry_ridge: float  # for a branch's first linears
+    entry_ridge: float | None  # for a branch's first linears
     exit_ridge: float  # and for its last
 
     reference_tokens: ClassVar[int] = 28
@@ -87,12 +87,22 @@ class Refit(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Solve(Step):
-    """Choose the codes with GPTQ and coordinate descent."""
+    """Choose the codes with GPTQ."""
 
     damping: float  # more of it keeps rounding error out of directions that only other text uses
     trials: int  # scales tried for each row, each with a full solve
-    passes: int  # of coordinate descent
     temper: bool = True  # weigh down tokens with massive activations
+    sink_share: float = 0.125  # of a sequence's weight, for its first token in the fit of an attention's inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeighOutputs(Step):
+    """Pass rounding error on between a linear's rows too, into the outputs that matter least."""
+
+    tokens: int  # on which gradients are taken
+    # From the model's output, for every linear. Otherwise from an attention's, for its queries and keys.
+    whole_model: bool
+    seed: int
 
 
 @dataclass(frozen=True)

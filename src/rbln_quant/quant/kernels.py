@@ -1,4 +1,4 @@
-"""Fused CPU loops. Each has a plain torch twin in `rounding`, `packing` or `solver`, and gives the same bytes.
+"""Fused CPU loops. Each has a plain torch twin in `rounding`, `packing` or `sweep`, and gives the same bytes.
 
 A row is widened into a buffer that stays in the cache, and every later step reads it there. The loops share one
 file because numba's cache does not notice a change to a helper in another.
@@ -16,6 +16,7 @@ from torch import Tensor
 from .jit import inline, kernel, summing_kernel
 
 _FP8_MAX = 448  # as the largest code, it selects the fp8 grid
+_SWEEP_ROWS = 512  # that are swept together, so that their block stays in the cache
 
 
 @inline
@@ -215,28 +216,22 @@ def split_nibbles(packed: Tensor, unsigned: bool) -> Tensor:
 
 
 @kernel
-def _sweep(
-    values: Array, couplings: Array, steps: Array, codes: Array, moves: Array, low: f32, high: f32, descend: bool
-) -> None:
-    for j in range(len(values)):
-        pivot, value, code, move = couplings[j, j], values[j], codes[j], moves[j]
-        step = steps[min(j, len(steps) - 1)]
-        if descend:
+def _sweep(values: Array, feedback: Array, steps: Array, codes: Array, errors: Array, low: f32, high: f32) -> None:
+    for first in range(0, values.shape[1], _SWEEP_ROWS):
+        last = first + _SWEEP_ROWS
+        for j in range(len(values) - 1, -1, -1):
+            value, code, error = values[j, first:last], codes[j, first:last], errors[j, first:last]
+            step = steps[min(j, len(steps) - 1), first:last]
+            for k in range(len(values) - 1, j, -1):
+                share, settled = feedback[j, k], errors[k, first:last]
+                for r in range(len(value)):
+                    value[r] += share * settled[r]
             for r in range(len(value)):
-                level = _nearest(code[r] + value[r] / (pivot * step[r]), low, high)
-                move[r], code[r] = (level - code[r]) * step[r], level
-        else:
+                code[r] = _nearest(value[r] / step[r], low, high)
             for r in range(len(value)):
-                level = _nearest(value[r] / step[r], low, high)
-                move[r], code[r] = (value[r] - level * step[r]) / pivot, level
-        for k in range(j + 1, len(values)):
-            coupling, later = couplings[j, k], values[k]
-            for r in range(len(later)):
-                later[r] -= coupling * move[r]
+                value[r] -= code[r] * step[r]
+                error[r] -= code[r] * step[r]
 
 
-def sweep(
-    values: Tensor, couplings: Tensor, steps: Tensor, codes: Tensor, moves: Tensor, low: int, high: int, descend: bool
-) -> None:
-    arrays = (values.numpy(), _array(couplings), _array(steps), codes.numpy(), moves.numpy())
-    _sweep(*arrays, f32(low), f32(high), descend)
+def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, low: int, high: int) -> None:
+    _sweep(values.numpy(), _array(feedback), _array(steps), codes.numpy(), errors.numpy(), f32(low), f32(high))

@@ -1,5 +1,9 @@
 """The matrix product that calibration and simulation spend their time in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,11 +11,40 @@ from torch import Tensor
 # torch sends float32 products to MKL, which runs at about half speed on AMD processors. oneDNN does not.
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _SMALL = 1 << 24  # multiplications below which oneDNN's set-up costs more than it saves
+# Without these instructions, bf16 products are a hundred times slower than float32 ones.
+_HAS_BF16 = _ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+_in_bf16 = ContextVar("in_bf16", default=False)
+
+
+@contextmanager
+def bf16_products(allowed: bool) -> Iterator[None]:
+    """Meanwhile, large products on a CPU with bf16 instructions round their operands to bf16. Sums stay float32."""
+    token = _in_bf16.set(allowed and _HAS_BF16)
+    try:
+        yield
+    finally:
+        _in_bf16.reset(token)
+
+
+def operand_dtype(x: Tensor, outputs: int) -> torch.dtype:
+    """What a product of `x` with that many outputs is computed from."""
+    return torch.bfloat16 if _in_bf16.get() and x.is_cpu and x.numel() * outputs > _SMALL else x.dtype
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x [..., in] times weight [out, in] transposed."""
+    if x.dtype == torch.float32 and operand_dtype(x, len(weight)) == torch.bfloat16:
+        return F.linear(x.bfloat16(), weight.bfloat16()).float()
     plain = x.is_cpu and x.dtype == torch.float32 and not (x.requires_grad or weight.requires_grad)
     if _ONEDNN and plain and x.numel() * len(weight) > _SMALL:
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), None, "none", [], "")
     return F.linear(x, weight)
+
+
+def add_inner_products(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add left' right to a float32 sum, for two of [tokens, channels]."""
+    if left.dtype == total.dtype:
+        total.addmm_(left.T, right)
+    else:
+        total += left.T @ right

@@ -22,7 +22,7 @@ def to_codes(values: Tensor, dtype: str) -> Tensor:
 
 def scale_for(peak: Tensor, dtype: str) -> Tensor:
     """The scale that puts a magnitude on the largest code."""
-    return (peak / torch.tensor(float(CODE_RANGE[dtype][1]), device=peak.device)).clamp(min=SMALLEST_SCALE)
+    return (peak / peak.new_full((), CODE_RANGE[dtype][1], dtype=torch.float32)).clamp(min=SMALLEST_SCALE)
 
 
 def round_rows_plain(

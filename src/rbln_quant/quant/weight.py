@@ -15,6 +15,11 @@ def widen(codes: Tensor) -> Tensor:
     return codes.float()
 
 
+def from_codes(codes: Tensor, scale: Tensor) -> Tensor:
+    """Float codes [..., in] times the scales [..., groups] of equal runs of columns."""
+    return (codes.unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]).flatten(-2)
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
     """weight[i, j] = (codes[i, j] - zero[i, g]) * scale[i, g], where g is the group of column j."""
@@ -32,7 +37,7 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         columns = self.codes.shape[1]
         if self.group_index is None and self.zero is None and self.group_size * self.scale.shape[1] == columns:
-            return (widen(self.codes).unflatten(1, (-1, self.group_size)) * self.scale[..., None]).flatten(1)
+            return from_codes(widen(self.codes), self.scale)
         groups: Tensor | slice = slice(None)
         if self.group_index is not None:
             groups = self.group_index

@@ -1,6 +1,7 @@
 """The module that takes the place of transformers' stacked experts. Its router and the block around it still run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,22 @@ class Expert(nn.Module):
         self.gate, self.up, self.down = gate, up, down
 
 
+@dataclass(frozen=True)
+class Routes:
+    """For each expert, the tokens that are routed to it, and its weight in their sums."""
+
+    tokens: Sequence[Tensor]
+    shares: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, choices: Tensor, shares: Tensor, experts: int) -> "Routes":
+        """From a router's two [tokens, k]. It waits for the device once, however many experts there are."""
+        chosen = choices.flatten()
+        order = chosen.argsort(stable=True)
+        counts = chosen.new_zeros(experts).index_add_(0, chosen, torch.ones_like(chosen)).tolist()
+        return cls((order // choices.shape[1]).split(counts), shares.flatten()[order].split(counts))
+
+
 class Experts(nn.Module):
     """Gated MLPs, each run on the tokens that are routed to it. The maps are a block's, for experts still as stored."""
 
@@ -64,11 +81,11 @@ class Experts(nn.Module):
         if self.input_map is not None:
             hidden = product(hidden, self.input_map.T)
         output = torch.zeros_like(hidden)
-        for number in choices.unique().tolist():
-            expert = self.experts[number]
+        routes = Routes.of(choices, shares, len(self.experts))
+        for expert, tokens, share in zip(self.experts, routes.tokens, routes.shares, strict=True):
             assert isinstance(expert, Expert)
-            tokens, places = torch.where(choices == number)
-            x = hidden[tokens]
-            y = expert.down(self.act_fn(expert.gate(x)) * expert.up(x))
-            output.index_add_(0, tokens, (y * shares[tokens, places, None]).to(output.dtype))
+            if len(tokens):
+                x = hidden[tokens]
+                y = expert.down(self.act_fn(expert.gate(x)) * expert.up(x))
+                output.index_add_(0, tokens, (y * share[:, None]).to(output.dtype))
         return output if self.output_map is None else product(output, self.output_map)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import ResumableError
+from ..errors import RblnQuantError, ResumableError
+from .heartbeat import LOST, heartbeat
 
-_PATIENCE = timedelta(hours=2)  # for a slow rank; a dead one closes its sockets and is noticed at once
+_PATIENCE = timedelta(hours=2)  # for a slow rank; the heartbeat notices a lost one
 
 
 @contextmanager
@@ -21,10 +22,7 @@ def _together() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise ResumableError(
-            f"Another rank was lost or failed ({str(error).splitlines()[0][:200]}). Finished layers are kept: "
-            "run the same command again to continue."
-        ) from error
+        raise ResumableError(LOST.format(f" ({str(error).splitlines()[0][:200]})")) from error
 
 
 @dataclass(frozen=True)
@@ -61,30 +59,36 @@ class Ranks:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def join(self, part: Tensor, count: int) -> Tensor:
-        """Every rank's `share` of `count` rows, put together."""
-        whole = part.new_zeros(count, *part.shape[1:])
-        whole[self.share(count)] = part
+        """Every rank's `share` of the `count` rows of a batch of matrices, put together."""
+        if self.size == 1:
+            return part
+        whole = part.new_zeros(len(part), count, part.shape[2])
+        whole[:, self.share(count)] = part
         return self.sum(whole)
 
 
 def local_device(device: torch.device) -> torch.device:
     """Under torchrun, plain `cuda` means the rank's own GPU."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return device
+    if device.type != "cuda" or device.index is not None:
+        return device
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise RblnQuantError(
+            f"LOCAL_RANK is {index}, but torch sees only {count} CUDA devices, and each rank needs its own. "
+            f"Lower --nproc-per-node to {count}, or check CUDA_VISIBLE_DEVICES."
+        )
+    return torch.device("cuda", index)
 
 
 @contextmanager
 def join_ranks(device: torch.device) -> Iterator[Ranks]:
     """Join the job that the environment describes, if it describes one."""
-    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized()
-    if ours:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        with _together():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    try:
+    with ExitStack() as stack:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            with _together():
+                dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+                stack.callback(dist.destroy_process_group)
+                stack.enter_context(heartbeat())
         yield Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Ranks()
-    finally:
-        if ours:
-            dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Batches of hidden states, kept in memory up to a budget and on disk beyond it."""
+"""Batches of hidden states, kept on the device, then in memory, each up to a budget, and on disk beyond that."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,15 +17,19 @@ class _Spilled:
 
 
 class Store:
-    """One memory budget, shared by several `States`. Spilling is lossless, so the budget never changes a result."""
+    """Budgets that several `States` share. Spilling is lossless, so a budget never changes a result."""
 
-    def __init__(self, folder: Path, budget: int, device: torch.device) -> None:
+    def __init__(self, folder: Path, budget: int, device: torch.device, *, device_budget: int = 0) -> None:
         self._folder = folder
         self._free = budget
+        self._free_on_device = device_budget
         self.device = device
         self._names = itertools.count()
 
     def keep(self, batch: Tensor) -> Tensor | _Spilled:
+        if self.device.type != "cpu" and batch.nbytes <= self._free_on_device:
+            self._free_on_device -= batch.nbytes
+            return batch.detach().to(self.device).contiguous()
         batch = batch.detach().cpu().contiguous()
         if batch.nbytes <= self._free:
             self._free -= batch.nbytes
@@ -43,8 +47,10 @@ class Store:
     def drop(self, kept: Tensor | _Spilled) -> None:
         if isinstance(kept, _Spilled):
             kept.path.unlink()
-        else:
+        elif kept.is_cpu:
             self._free += kept.nbytes
+        else:
+            self._free_on_device += kept.nbytes
 
 
 class States:
