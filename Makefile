@@ -7,7 +7,7 @@ CORE_TESTS := tests/families tests/data/test_tokenizer.py tests/evaluation/test_
 	tests/compiler/test_simulator.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: demo test test-newest test-sdks test-install lint benchmark
+.PHONY: demo test test-newest test-sdks test-install test-accuracy lint benchmark
 
 # torch goes in first and alone, so that a CPU build is taken where the package index offers one.
 .venv/installed: requirements.txt pyproject.toml
@@ -19,6 +19,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps optimum-rbln==0.12.0 lm_eval==0.4.13
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton triton==3.9.0
 	touch $@
 
 .venv-sdk-%/installed:
@@ -59,6 +60,10 @@ test-sdks: .venv/installed-dev .venv-sdk-0.9.3/installed .venv-sdk-0.8.3a0/insta
 test-install: .venv/installed-dev
 	tools/check_install.sh $(BIN)/python .venv-newest
 
+# It downloads the 135M model.
+test-accuracy: .venv/installed
+	$(BIN)/python tools/check_accuracy.py
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -66,7 +71,6 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/python tools/check_light_imports.py
 
-# make benchmark TEXT=some.txt
+# make benchmark TEXTS=folder rewrites the tables of docs/benchmarks.md, which says what the folder holds.
 benchmark: .venv/installed .venv-peer/installed
-	$(BIN)/python benchmarks/accuracy.py "$(TEXT)" --model "$(MODEL)" --peer-python .venv-peer/bin/python
-	$(BIN)/python benchmarks/speed.py "$(TEXT)" --model "$(MODEL)" --peer-python .venv-peer/bin/python
+	$(BIN)/python benchmarks/update.py "$(TEXTS)"

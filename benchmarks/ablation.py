@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from models import first_layers
+from subjects import first_layers
 
 import rbln_quant
 from rbln_quant.formats.checkpoint import open_checkpoint
@@ -69,7 +69,10 @@ def main():
     parser.add_argument("--work", type=Path, default=Path("out/ablation"))
     args = parser.parse_args()
     work = args.work / f"{Path(args.model).name}-{args.layers or 'all'}"
-    model, options = first_layers(args.model, args.layers, work), JobOptions(samples=args.samples, **SCHEMES[args.scheme])
+    model, options = (
+        first_layers(args.model, args.layers, work),
+        JobOptions(samples=args.samples, **SCHEMES[args.scheme]),
+    )
 
     jobs = {"none": {}, **CHANGES[args.scheme]}
     names = [name for name in jobs if re.fullmatch(args.only, name) or (args.text and name == "none")]

@@ -1,6 +1,8 @@
-"""Checkpoints to measure on: random ones with Llama-3-8B's layer shapes, and the first layers of real ones."""
+"""Random checkpoints with Llama-3-8B's layer shapes, written a layer at a time."""
 
 import json
+import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -58,21 +60,5 @@ def write_model(folder, kind, layers):
     return folder
 
 
-def first_layers(model, layers, work):
-    """The model itself, or with `layers` a copy that ends after so many."""
-    if not layers:
-        return model
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    folder = work / "source"
-    if not folder.exists():
-        AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=layers).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(model).save_pretrained(folder)
-    return folder
-
-
 if __name__ == "__main__":
-    import sys
-    from pathlib import Path
-
     write_model(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

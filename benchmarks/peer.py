@@ -1,10 +1,11 @@
-"""llm-compressor 0.14 on the same work as ours. Run it with the Python that has llm-compressor.
+"""llm-compressor on the same work as ours. Run it with the Python that has llm-compressor.
 
 peer.py model-free SOURCE OUT                   bf16 -> per-channel fp8, no data
-peer.py fp8|int4|spinquant SOURCE OUT TEXT      calibrated on 32 x 512 tokens
+peer.py fp8|int4|spinquant SOURCE OUT TEXT      calibrated on 32 x 512 tokens, or on every line of ids in a .jsonl
 peer.py block-fp8 SOURCE OUT TEXT SAMPLES       experts too, with KV scales from SAMPLES x 512 tokens
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -44,8 +45,12 @@ def calibrated(mode, source, out, text, samples=32):
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(source)
-    ids = windows(tokenizer, Path(text).read_text("utf-8"), int(samples))
-    data = Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()})
+    content = Path(text).read_text("utf-8")
+    if text.endswith(".jsonl"):
+        ids = [json.loads(line) for line in content.splitlines()]
+    else:
+        ids = windows(tokenizer, content, int(samples)).tolist()
+    data = Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]})
     # float32, because bfloat16 matrix products are 100 times slower on CPUs without native support
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     sizes = {"max_seq_length": 512, "num_calibration_samples": len(ids)}

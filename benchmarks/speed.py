@@ -1,6 +1,6 @@
 """Speed and peak memory of whole processes, beside llm-compressor and `cp`. Linux only; needs about 25 GB of disk.
 
-Every timed command starts with its input dropped from the page cache (unless --warm), and ends with `sync`.
+Every timed command starts with its input dropped from the page cache (or read into it, where it says "cached"), and ends with `sync`.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from subjects import released
+
 HERE = Path(__file__).parent
 OURS = [sys.executable, "-m", "rbln_quant"]
 CONVERSIONS = {
@@ -24,7 +26,7 @@ CONVERSIONS = {
     "gptq": ["convert"],
 }
 CALIBRATIONS = {"fp8": ["--weights", "fp8", "--activations", "fp8", "--kv-cache", "fp8"], "int4": ["--weights", "int4"]}
-SECTIONS = ("depth", "conversion", "calibration", "layer", "startup")
+SECTIONS = ("disk", "rounding", "conversion", "depth", "calibration", "layer", "startup")
 
 
 @dataclass
@@ -43,13 +45,16 @@ def size(folder):
 class Bench:
     def __init__(self, args, work):
         self.args, self.work, self.out = args, work, work / "out"
+        self.released = [*released(work), *OURS[1:]]
 
-    def timed(self, words, source=None, keep=False):
+    def timed(self, words, source=None, keep=False, cached=False):
         """This process stays small, since a child's peak memory starts from its parent's."""
         os.sync()
-        for file in source.iterdir() if source and not self.args.warm else ():
+        for file in source.iterdir() if source else ():
             with file.open("rb") as handle:
                 os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                while cached and handle.read(1 << 22):
+                    pass
         with (self.work / "log").open("w") as log:
             start, process = time.perf_counter(), subprocess.Popen(words, stdout=log, stderr=log)
             _, status, usage = os.wait4(process.pid, 0)
@@ -67,8 +72,8 @@ class Bench:
         subprocess.run([sys.executable, HERE / "models.py", folder, kind, str(layers)], check=True)
         return folder
 
-    def convert(self, kind, source, keep=False):
-        return self.timed([*OURS, *CONVERSIONS[kind], source, "-o", self.out], source, keep)
+    def convert(self, kind, source, **how):
+        return self.timed([*OURS, *CONVERSIONS[kind], source, "-o", self.out], source, **how)
 
     def peer(self, label, ours, mode, source, *more):
         if self.args.peer_python:
@@ -78,11 +83,13 @@ class Bench:
 
     def prepare(self):
         """Download the model and compile the kernels, which happens once after an install."""
-        for kind in CONVERSIONS:
+        for kind in CONVERSIONS if {"depth", "conversion"} & {*self.args.only} else ["bf16"]:
             self.convert(kind, self.model(kind, 1))
-        few = ["--samples", "1", "--seq-len", "16"]
-        for options in CALIBRATIONS.values():
-            self.timed([*OURS, "quantize", self.args.model, "-o", self.out, *options, *few])
+        small, few = self.work / "small", ["--samples", "1", "--seq-len", "16"]
+        make = f"import subjects, pathlib; subjects.first_layers({self.args.model!r}, 1, pathlib.Path({str(small)!r}))"
+        self.timed(["env", f"PYTHONPATH={HERE}", sys.executable, "-c", make])
+        for start, mode in [(OURS, "fp8"), (OURS, "int4"), (self.released, "int4")]:
+            self.timed([*start, "quantize", small / "source", "-o", self.out, *CALIBRATIONS[mode], *few])
 
     def depth(self):
         for kind in CONVERSIONS:
@@ -91,34 +98,53 @@ class Bench:
                 f"| {kind}, 20 layers | {deep} | 2 layers: {shallow} | {deep.memory / shallow.memory:.2f}x the memory |"
             )
 
+    def disk(self):
+        file, blocks = self.work / "zeros", ["bs=16M", "count=128"]
+        writing = self.timed(["dd", "if=/dev/zero", f"of={file}", "oflag=direct", *blocks])
+        reading = self.timed(["dd", f"if={file}", "of=/dev/null", "iflag=direct", *blocks])
+        read, written = (file.stat().st_size / 1e9 / run.seconds for run in (reading, writing))
+        print(f"| the disk | | reads {read:.2f} GB/s, writes {written:.2f} GB/s | |")
+        file.unlink()
+
+    def against_copying(self, kind, source, cached=False):
+        ours, copy = self.convert(kind, source, keep=True, cached=cached), self.work / "copy"
+        larger = max(source, self.out, key=size)
+        label = f"{kind}, {size(source) / 1e9:.1f} to {size(self.out) / 1e9:.1f} GB" + (", cached" if cached else "")
+        copied = size(larger)
+        copying = self.timed(["cp", "-r", "--reflink=never", larger, copy], larger, cached=cached)
+        shutil.rmtree(copy)
+        ratio = ours.seconds / copying.seconds
+        print(f"| {label} | {ours} | cp of {copied / 1e9:.1f} GB: {copying.seconds:.1f} s | {ratio:.2f}x the time |")
+        return label, ours
+
+    def rounding(self):
+        source = self.model("bf16", 16)
+        label, ours = self.against_copying("bf16", source)
+        self.against_copying("bf16", source, cached=True)
+        self.peer(label, ours, "model-free", source)
+
     def conversion(self):
-        for kind in CONVERSIONS:
-            source = self.model(kind, 16)
-            ours, copy = self.convert(kind, source, keep=True), self.work / "copy"
-            larger = max(source, self.out, key=size)
-            label, copied = f"{kind}, {size(source) / 1e9:.1f} -> {size(self.out) / 1e9:.1f} GB", size(larger)
-            copying = self.timed(["cp", "-r", "--reflink=never", larger, copy], larger)
-            shutil.rmtree(copy)
-            ratio = ours.seconds / copying.seconds
-            print(
-                f"| {label} | {ours} | cp of {copied / 1e9:.1f} GB: {copying.seconds:.1f} s | {ratio:.2f}x the time |"
-            )
-            if kind == "bf16":
-                self.peer(label, ours, "model-free", source)
+        for kind in list(CONVERSIONS)[1:]:
+            self.against_copying(kind, self.model(kind, 16))
 
     def calibration(self):
         model, text = self.args.model, self.args.text
         for mode, options in CALIBRATIONS.items():
             ours = self.timed([*OURS, "quantize", model, "-o", self.out, *options, "--data", text, "--samples", "32"])
-            print(f"| {mode} calibration | {ours} | | |")
+            if not self.args.peer_python:
+                print(f"| {mode} calibration | {ours} | | |")
             self.peer(f"{mode} calibration", ours, mode, model, text)
 
     def layer(self):
         source, data, chance = self.model("bf16", 1), self.work / "ids.jsonl", random.Random(0)
         data.write_text("".join(json.dumps(chance.choices(range(32000), k=512)) + "\n" for _ in range(32)))
-        for mode, options in CALIBRATIONS.items():
-            run = self.timed([*OURS, "quantize", source, "-o", self.out, *options, "--data", data], source)
-            print(f"| {mode} calibration, one 8B layer | {run} | | |")
+        words = {
+            mode: ["quantize", source, "-o", self.out, *each, "--data", data] for mode, each in CALIBRATIONS.items()
+        }
+        print(f"| fp8 calibration, one 8B layer | {self.timed([*OURS, *words['fp8']], source)} | | |")
+        ours, theirs = (self.timed([*start, *words["int4"]], source) for start in (OURS, self.released))
+        ratios = f"{theirs.seconds / ours.seconds:.2f}x as fast, {ours.memory / theirs.memory:.2f}x the memory"
+        print(f"| int4 calibration, one 8B layer | {ours} | 0.1.0: {theirs} | {ratios} |")
 
     def startup(self):
         for words in (["--help"], ["inspect", self.model("gptq", 4)]):
@@ -131,7 +157,6 @@ def main():
     parser.add_argument("--peer-python", help="a Python with llm-compressor; without it the peer is left out")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--warm", action="store_true", help="leave inputs in the page cache")
     parser.add_argument("--work", type=Path, default=Path("out"), help="a folder on the disk to measure")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)

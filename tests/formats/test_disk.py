@@ -27,6 +27,7 @@ def small_thresholds(request, monkeypatch):
 
     monkeypatch.setattr(disk, "LARGE_PIECE", 2 * disk.BLOCK)
     monkeypatch.setattr(disk, "LARGE_FILE", 0)
+    monkeypatch.setattr(disk, "_cached", lambda *_: False)
     if request.param == "unsupported":
         monkeypatch.setattr(os, "open", refusing)
 
@@ -86,3 +87,26 @@ def test_direct_and_buffered_writes_share_no_page(page, out, monkeypatch):
 def test_a_value_that_is_not_finite_is_never_written(dtype, values, out):
     with pytest.raises(rbln_quant.RblnQuantError, match=r"norm\.weight .* not finite"):
         ShardWriter(out, {"norm.weight": (dtype, (2,))}).put("norm.weight", values)
+
+
+@pytest.mark.skipif(not disk._DIRECT, reason="needs direct transfers")
+def test_what_is_in_the_page_cache_is_read_from_there(out, monkeypatch):
+    flags, read = [], disk._read
+    monkeypatch.setattr(disk, "LARGE_FILE", 0)
+    monkeypatch.setattr(disk, "_read", lambda path, flag, *rest: flags.append(flag) or read(path, flag, *rest))
+    data = os.urandom(disk.LARGE_PIECE)
+    out.write_bytes(data)
+    with out.open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError:
+            pytest.skip("this file system does not say what is cached")
+    assert disk.read_bytes(out, 0, len(data)).tobytes() == data and flags == [0]
+
+    def would_wait(descriptor, buffers, offset, flags=0, plain=os.preadv):
+        if flags & os.RWF_NOWAIT:
+            raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+        return plain(descriptor, buffers, offset, flags)
+
+    monkeypatch.setattr(os, "preadv", would_wait)
+    assert disk.read_bytes(out, 0, len(data)).tobytes() == data and flags[1] == disk._DIRECT

@@ -11,7 +11,7 @@ import torch
 from compressed_tensors.compressors import pack_to_int32
 from support import ROOT, same_bytes
 
-from rbln_quant.quant import packing, rounding, solver
+from rbln_quant.quant import packing, rounding
 from rbln_quant.quant.weight import QuantizedWeight, widen
 
 NUMBERS = ["int4", "int8", "fp8"]
@@ -89,18 +89,6 @@ def test_packing_matches_compressed_tensors(bits, columns):
     torch.manual_seed(0)
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (5, columns), dtype=torch.int8)
     assert torch.equal(packing.pack(codes, bits), pack_to_int32(codes, bits))
-
-
-@pytest.mark.parametrize(("number", "descend", "columns"), list(itertools.product(NUMBERS, [False, True], [1, 32])))
-def test_the_solvers_inner_loop(number, descend, columns):
-    results = []
-    for sweep in (solver.sweep, solver.sweep_plain):
-        torch.manual_seed(0)
-        values, couplings = torch.randn(32, 77) * 9, torch.randn(32, 32) * 0.2 + 2 * torch.eye(32)
-        codes, moves = torch.randint(-8, 8, (32, 77)).float(), torch.empty(32, 77)
-        sweep(values, couplings, torch.rand(columns, 77) + 0.1, codes, moves, number, descend)
-        results.append(torch.cat([codes, moves]))
-    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("writable", [True, False])

@@ -5,9 +5,12 @@ import shlex
 import pytest
 import torch
 import warm
-from support import CORPUS, ROOT, TEXT, family_model, read_json
+from support import CORPUS, MOE, ROOT, SMALL, TEXT, family_model, read_json, shards
 
 import rbln_quant
+from rbln_quant.pipeline import run
+from rbln_quant.runtime.device import float32_arithmetic
+from rbln_quant.runtime.states import States, Store
 
 FP8 = "--weights fp8 --activations fp8 --kv-cache fp8"
 JOBS = [
@@ -19,6 +22,8 @@ JOBS = [
     ("quantize", "llama", "--weights int8 --activations int8 --effort balanced"),
     ("quantize", "modelopt-int8-sq", "--weights int4 --activations int8 --static"),
     ("calibrate", "ct-fp8-block", "--observer percentile"),
+    ("quantize", "llama", "--weights int4 --effort best"),
+    ("quantize", MOE, "--weights int4 --layout vllm"),
 ]
 
 
@@ -31,7 +36,8 @@ def commands(folder):
 
 
 def test_a_pretend_gpu_agrees_with_the_cpu(tmp_path, cli):
-    lines = [shlex.join(map(str, words)) for words in commands(tmp_path / "pretend")]
+    budget = {"quantize": ["--max-device-memory", "1GB"]}  # without one, hidden states leave the device
+    lines = [shlex.join(map(str, words + budget.get(words[0], []))) for words in commands(tmp_path / "pretend")]
     warm.output(ROOT / "tests" / "pretend_gpu.py", *lines)
     assert not any(cli(*words).exit_code for words in commands(tmp_path / "cpu"))
     for index, job in enumerate(JOBS):
@@ -48,3 +54,43 @@ def test_cuda_agrees_with_the_cpu(options, effort, tmp_path):
         rbln_quant.quantize(folder, tmp_path / device, effort=effort, device=device, **options)
         kl[device] = rbln_quant.evaluate(tmp_path / device, reference=folder, data=TEXT, device=device)["kl"]
     assert kl["cuda"] == pytest.approx(kl["cpu"], rel=0.15)
+
+
+def test_states_stay_on_the_device_while_they_fit(tmp_path):
+    store = Store(tmp_path, 400, torch.device("meta"), device_budget=800)
+    kept = [store.keep(torch.ones(100)) for _ in range(4)]
+    assert [each.device.type for each in kept[:3]] == ["meta", "meta", "cpu"] and len(list(tmp_path.iterdir())) == 1
+    store.drop(kept[0])
+    assert States(store, [torch.ones(100)]).shapes == [(100,)] and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_gpu_that_is_too_small_is_refused_before_the_work(refused, monkeypatch):
+    monkeypatch.setattr(run, "usable_memory", lambda _: 100_000)
+    refused(["quantize", CORPUS / "base-llama", "--weights", "int4"], "of GPU memory", "100.0 kB may be used")
+
+
+def test_a_budget_for_a_gpu_is_not_ignored_on_a_cpu(out):
+    with pytest.raises(rbln_quant.UsageError, match="--device cuda"):
+        rbln_quant.quantize(CORPUS / "base-llama", out, weights="int4", max_device_memory="1GB")
+
+
+@pytest.mark.parametrize("spelling", ["legacy", "fp32_precision"])
+def test_the_callers_precision_is_set_aside_and_put_back(spelling):
+    matmul = torch.backends.cuda.matmul
+    with float32_arithmetic():  # which also undoes this test's own changes
+        if spelling == "legacy":
+            torch.set_float32_matmul_precision("medium")
+        else:
+            matmul.fp32_precision = "tf32"
+        with float32_arithmetic():
+            assert matmul.fp32_precision == torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+            assert not matmul.allow_tf32
+        assert matmul.fp32_precision == "tf32"
+        assert spelling != "legacy" or torch.get_float32_matmul_precision() == "medium"
+
+
+def test_autocast_and_inference_mode_change_nothing(out):
+    rbln_quant.quantize(CORPUS / "base-llama", out, weights="int4", **SMALL)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        rbln_quant.quantize(CORPUS / "base-llama", out.with_name("cast"), weights="int4", **SMALL)
+    assert shards(out) == shards(out.with_name("cast"))

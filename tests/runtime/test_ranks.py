@@ -7,20 +7,43 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import warm
 from support import CORPUS, TEXT, command, contents, random_model
 
 import rbln_quant
+from rbln_quant.runtime.heartbeat import LOST
+from rbln_quant.runtime.ranks import local_device
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 MAIN = ("-m", "rbln_quant")
 DYING = """
 import os, signal
 from rbln_quant.cli import main
+from rbln_quant.calibrate import calibration
 from rbln_quant.pipeline import run
 read = run.read_planned_block
-run.read_planned_block = lambda plan, index: os.kill(os.getpid(), signal.SIGKILL) if index == 5 else read(plan, index)
+def dying(plan, index):
+    return os.kill(os.getpid(), signal.SIGKILL) if index == 5 else read(plan, index)
+run.read_planned_block = calibration.read_planned_block = dying
 main()
+"""
+# Rank 1 is slow for longer than the limit on silence. Then it freezes, its sockets open, until it is killed.
+FREEZING = """
+import os, subprocess, time
+import torch
+from rbln_quant.runtime import heartbeat
+from rbln_quant.runtime.ranks import join_ranks
+heartbeat.BEAT, heartbeat.SILENCE, heartbeat.GRACE = 0.1, 3, 0.5
+with join_ranks(torch.device("cpu")) as ranks:
+    leader = int(ranks.broadcast(torch.tensor([os.getpid()])))
+    time.sleep(4 * ranks.rank)
+    ranks.wait()
+    print("waited", flush=True)
+    if ranks.rank:
+        script = 'kill -STOP $1; for _ in $(seq 600); do kill -0 $0 && sleep 0.1; done; kill -KILL $1'
+        subprocess.run(["sh", "-c", script, str(leader), str(os.getpid())])
+    ranks.wait()
 """
 
 
@@ -36,8 +59,8 @@ def torchrun(*words):
     return subprocess.run(words, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600, check=True)
 
 
-def ranks(*words, second=MAIN):
-    """The results of two ranks that get torchrun's variables, but start warm. The second may run another program."""
+def ranks(*words, first=MAIN, second=MAIN):
+    """The results of two ranks that get torchrun's variables, but start warm. Each may run another program."""
     job = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
@@ -45,7 +68,7 @@ def ranks(*words, second=MAIN):
         return warm.run(*program, *words, env=job | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, rank=rank)
 
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, (0, 1), (MAIN, second)))
+        return list(pool.map(run, (0, 1), (first, second)))
 
 
 def together(*words):
@@ -85,3 +108,18 @@ def test_a_lost_rank_ends_the_job_cleanly_and_resumably(options, deep, out):
     assert "Resuming" in together(*words, out).stderr
     together(*words, out.with_name("unbroken"))
     assert contents(out) == contents(out.with_name("unbroken"))
+
+
+def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not():
+    survivor, _ = ranks(first=("-c", FREEZING), second=("-c", FREEZING))
+    assert (survivor.returncode, survivor.stdout) == (1, "waited\n")
+    assert LOST.format("") in survivor.stderr  # a closed socket would have its cause in the message
+
+
+def test_a_rank_without_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert local_device(torch.device("cuda")) == torch.device("cuda", 1)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(rbln_quant.RblnQuantError, match=r"LOCAL_RANK is 2.* --nproc-per-node to 2"):
+        local_device(torch.device("cuda"))

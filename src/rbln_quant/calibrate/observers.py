@@ -18,7 +18,8 @@ from ..runtime.ranks import Ranks
 from ..scheme import CODE_RANGE
 from .cache_harm import attention_harm, mean_harm, watching_attention
 
-# docs/benchmarks.md has the measurements behind these. fp8 is a floating format, so its headroom is nearly free.
+# fp8 is a floating format, so its headroom is nearly free. A power of two keeps the peak on a level of the grid, and a
+# model's few massive activations always come close to that peak.
 HEADROOM = {"fp8": 2.0, "int8": 1.05}
 PERCENTILE = 0.99999
 

@@ -1,0 +1,43 @@
+"""What several benchmarks measure on or against. Imports wait, since a timed child starts with its parent's memory."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+RELEASE = "f915de8"  # 0.1.0
+
+
+def released(work):
+    """The words that start a Python whose rbln_quant is 0.1.0."""
+    folder = work / RELEASE
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=Path(__file__).parent.parent)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return ["env", f"PYTHONPATH={folder / 'src'}", sys.executable]
+
+
+def first_layers(model, layers, work):
+    """The model itself, or with `layers` a copy that ends after so many."""
+    if not layers:
+        return model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = work / "source"
+    if not folder.exists():
+        AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=layers).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
+
+
+def write_default_samples(model, samples, path):
+    """The token ids that `balanced` calibrates on without --data, a sequence to a line."""
+    from rbln_quant.data.calibration_set import load_samples
+    from rbln_quant.formats.checkpoint import open_checkpoint
+    from rbln_quant.formats.describe import describe
+    from rbln_quant.options.groups import JobOptions
+
+    loaded = load_samples(describe(open_checkpoint(model).download()), JobOptions(samples=samples), "balanced")
+    path.write_text("".join(f"{json.dumps(ids)}\n" for ids in loaded.sequences))
+    return path
