@@ -34,6 +34,7 @@ CHANGES = {
         "sink": {steps.Solve: {"sink_share": 0}},
         "trials": {steps.Solve: {"trials": 1}},
         "outputs": {steps.WeighOutputs: None},
+        "three": {steps.BalanceColumns: None, steps.Refit: {"entry_ridge": None}, steps.Solve: {"trials": 1}},
         "head": {steps.FitHead: None},
     },
     "fp8": {

@@ -22,7 +22,7 @@ TABLES = {
     ],
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
-    "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --only outputs"],
+    "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --only three"],
     "fp8 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --scheme fp8"],
     "speed": [f"speed.py {{texts}}/calibration.txt {PEER} --only disk rounding calibration layer --work {{work}}"],
     "operations": ["operations.py"],
