@@ -1,6 +1,7 @@
 """Speed and peak memory of whole processes, beside llm-compressor and `cp`. Linux only; needs about 25 GB of disk.
 
-Every timed command starts with its input dropped from the page cache (or read into it, where it says "cached"), and ends with `sync`.
+Every timed command starts with its input dropped from the page cache (or read into it, where it says "cached"),
+and ends with `sync`.
 """
 
 import argparse

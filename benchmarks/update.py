@@ -17,7 +17,7 @@ TABLES = {
     "int4": [f"texts.py {KINDS} --own {{texts}}/calibration.txt {PEER} --work {{work}}"],
     "int4 at size": [f"texts.py {KINDS} {LARGE} --layers 2 --samples 32 --only 0.1.0|balanced --work {{work}}"],
     "lambada": [
-        f"texts.py {MEDIUM} --samples 32 --only balanced|peer {PEER} --work {{work}}",
+        f"texts.py {MEDIUM} --samples 16 --only balanced|peer {PEER} --work {{work}}",
         "lambada.py {texts}/lambada.jsonl {work}/SmolLM2-360M-Instruct-all",
     ],
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],

@@ -23,10 +23,11 @@ from support import (
 )
 
 import rbln_quant
-from rbln_quant.calibrate import transforms
+from rbln_quant.calibrate import solving, transforms
 from rbln_quant.calibrate.observers import HEADROOM, Observer
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
+from rbln_quant.quant import matmul
 from rbln_quant.runtime.ranks import Ranks
 from rbln_quant.runtime.reading import read_float_block
 from rbln_quant.runtime.runner import Runner
@@ -198,3 +199,45 @@ def test_eight_tokens_are_enough_to_finish(out):
     assert "8 tokens are few" in " ".join(result["notes"])
     assert relative(rbln_quant.load(out)(token_ids()).logits, float_logits(CORPUS / "base-llama", token_ids())) < 0.2
     assert not torch.equal(*(tensors(f)["model.embed_tokens.weight"] for f in (out, CORPUS / "base-llama")))
+
+
+def test_a_fit_to_few_tokens_is_damped_more_and_says_so(out, monkeypatch):
+    dampings, prepare, most = [], solving.Solver.prepare, {}
+
+    def watched(hessians, dtype, damping, name):
+        dampings.append(float(damping))
+        return prepare(hessians, dtype, damping, name)
+
+    monkeypatch.setattr(solving.Solver, "prepare", watched)
+    for samples in (32, 1):
+        result = rbln_quant.quantize(
+            family_model("llama"), out, weights="int4", samples=samples, seq_len=64, overwrite=True
+        )
+        assert any("damped more" in note for note in result["notes"]) == (samples == 1)
+        most[samples] = max(dampings)
+    assert most[1] > 5 * most[32]
+
+
+@pytest.mark.parametrize(("data", "suggested"), [(TEXT, True), (["builtin", TEXT], False)])
+def test_the_mix_is_suggested_for_a_single_source(data, suggested, out):
+    notes = rbln_quant.quantize(CORPUS / "base-llama", out, weights="int4", data=data, **SMALL)["notes"]
+    assert any("add `--data builtin`" in note for note in notes) == suggested
+
+
+def test_the_largest_activation_lies_on_the_fp8_grid():
+    observer, values = Observer("x", "fp8", "minmax"), torch.tensor([0.3, -2917.0])
+    observer.see(values)
+    scale, _ = observer.choose_scale(Ranks())
+    assert float((values[1] / scale).to(torch.float8_e4m3fn)) * scale == pytest.approx(-2917, rel=1e-6)
+
+
+@pytest.mark.parametrize(("weights", "same"), [("int4", False), ("int8", True)])
+def test_bf16_products_serve_only_coarse_schemes_and_cost_them_little(weights, same, tmp_path, monkeypatch):
+    source, errors, ids = family_model("llama"), [], token_ids(64, 8)
+    monkeypatch.setattr(matmul, "_SMALL", 0)
+    for name, has_bf16 in {"float32": False, "bf16": True}.items():
+        monkeypatch.setattr(matmul, "_HAS_BF16", has_bf16)
+        rbln_quant.quantize(source, tmp_path / name, weights=weights, effort="balanced", samples=16, seq_len=64)
+        errors.append(relative(rbln_quant.load(tmp_path / name)(ids).logits, float_logits(source, ids)))
+    assert (shards(tmp_path / "float32") == shards(tmp_path / "bf16")) == same
+    assert errors[1] == pytest.approx(errors[0], rel=0.1)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import transformers
-from support import CORPUS, FAMILIES, SMALL, TEXT, family_model, relative, shards, token_ids
+from support import CORPUS, SMALL, TEXT, family_model, relative, shards, token_ids
+from tiny_models import MODELS, outputs, tiny
+from tiny_vision import tiny_vision, vision_logits
 
 import rbln_quant
 from rbln_quant.calibrate import sensitivity
@@ -53,13 +55,25 @@ def test_best_beats_balanced_on_the_same_tokens(tmp_path):
     assert kl["best"] < 0.97 * kl["balanced"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_best_in_every_family(family, out):
-    folder, ids = family_model(family), token_ids()
-    rbln_quant.quantize(folder, out, weights="int8", effort="best", **SMALL)
-    with torch.no_grad():
-        expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
-    assert relative(rbln_quant.load(out)(ids).logits, expected) < 0.05
+def check_best(source, ids, expected, folder):
+    """With so few tokens it need not beat rounding."""
+    errors = {}
+    for effort in ("fast", "best"):
+        rbln_quant.quantize(source, folder / effort, weights="int8", effort=effort, **SMALL)
+        errors[effort] = relative(rbln_quant.load(folder / effort)(input_ids=ids)[0], expected)
+    assert errors["best"] < 2 * errors["fast"]
+
+
+@pytest.mark.parametrize("name", [name for name, (kind, _, _) in MODELS.items() if name in (kind, "qwen3 embeddings")])
+def test_best_runs_backward_through_every_kind_of_block(name, tmp_path):
+    (source, same), ids = tiny(name), token_ids()
+    check_best(source, ids, outputs(same, ids), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4", "paligemma"])
+def test_best_in_a_model_that_sees(name, tmp_path):
+    source, ids = tiny_vision(name), token_ids()
+    check_best(source, ids, vision_logits(source, {"input_ids": ids}), tmp_path)
 
 
 def test_best_resumes_to_the_same_bytes(out, monkeypatch):

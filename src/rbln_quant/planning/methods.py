@@ -10,6 +10,8 @@ from ..scheme import QuantizationConfig
 from . import steps
 from .steps import Step
 
+_NARROW = 2048  # channels; the longer a row, the less there is to gain by luck from trying several scales for it
+
 
 def rotation_helps(scheme: QuantizationConfig) -> bool:
     """It helps the integer grids that are short of levels, and harms fp8."""
@@ -57,7 +59,7 @@ def choose_steps(
         chosen.append(steps.WeighOutputs(tokens=16384, whole_model=True, seed=options.seed))
     elif fits:
         chosen.append(steps.WeighOutputs(tokens=2048, whole_model=False, seed=options.seed))
-    chosen += _fit(scheme, effort) if fits else [steps.Round()]
+    chosen += _fit(source, scheme, effort) if fits else [steps.Round()]
     if scheme.static_activations and (scheme.activations == "int8" or source.architecture.has_biases):
         chosen.append(steps.FoldInputScales(only_with_bias=scheme.activations != "int8"))
     if fits and scheme.weights == "int4" and not source.embeds and not source.architecture.spec.centred_norms:
@@ -80,12 +82,12 @@ def _transforms(source: Source, scheme: QuantizationConfig, seed: int) -> list[S
     return chosen
 
 
-def _fit(scheme: QuantizationConfig, effort: str) -> list[Step]:
+def _fit(source: Source, scheme: QuantizationConfig, effort: str) -> list[Step]:
     refit = steps.Refit(entry_ridge=2.0, exit_ridge=8.0)
     solve = steps.Solve(damping=0.03, trials=2)
     if scheme.weights == "int4":
         refit = steps.Refit(entry_ridge=0.3, exit_ridge=1.5)
-        solve = replace(solve, trials=4)
+        solve = replace(solve, trials=4 if source.architecture.hidden <= _NARROW else 1)
     if scheme.activations == "fp8":
         solve = replace(solve, damping=1.0)
     if effort == "best":

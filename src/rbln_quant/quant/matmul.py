@@ -19,7 +19,7 @@ _in_bf16 = ContextVar("in_bf16", default=False)
 
 @contextmanager
 def bf16_products(allowed: bool) -> Iterator[None]:
-    """Meanwhile, large products on a CPU with bf16 instructions round their operands to bf16. Sums stay float32."""
+    """Meanwhile, large products on a CPU with bf16 instructions are summed in float32 from bf16, and rounded to it."""
     token = _in_bf16.set(allowed and _HAS_BF16)
     try:
         yield
@@ -27,14 +27,13 @@ def bf16_products(allowed: bool) -> Iterator[None]:
         _in_bf16.reset(token)
 
 
-def operand_dtype(x: Tensor, outputs: int) -> torch.dtype:
-    """What a product of `x` with that many outputs is computed from."""
-    return torch.bfloat16 if _in_bf16.get() and x.is_cpu and x.numel() * outputs > _SMALL else x.dtype
+def _rounds_operands(x: Tensor, outputs: int) -> bool:
+    return _in_bf16.get() and x.is_cpu and x.dtype == torch.float32 and x.numel() * outputs > _SMALL
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x [..., in] times weight [out, in] transposed."""
-    if x.dtype == torch.float32 and operand_dtype(x, len(weight)) == torch.bfloat16:
+    if _rounds_operands(x, len(weight)):
         return F.linear(x.bfloat16(), weight.bfloat16()).float()
     plain = x.is_cpu and x.dtype == torch.float32 and not (x.requires_grad or weight.requires_grad)
     if _ONEDNN and plain and x.numel() * len(weight) > _SMALL:
@@ -44,7 +43,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 def add_inner_products(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add left' right to a float32 sum, for two of [tokens, channels]."""
-    if left.dtype == total.dtype:
-        total.addmm_(left.T, right)
+    if _rounds_operands(left, right.shape[1]):
+        total += left.bfloat16().T @ right.bfloat16()
     else:
-        total += left.T @ right
+        total.addmm_(left.T, right)
