@@ -12,7 +12,7 @@ import rbln_quant
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES, WINDOWS = 16, 8  # of the built-in texts; a third of the default, to save time
-KNOWN_KL = 0.1
+KNOWN_KL = 0.0904
 
 
 def main():

@@ -15,7 +15,7 @@ PathLike = str | Path
 
 EFFORTS = ("fast", "balanced", "best")
 OBSERVERS = ("minmax", "percentile", "mse")
-DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}  # docs/benchmarks.md has the measurements
+DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}  # docs/calibrating.md says why
 DEFAULT_SEQ_LEN = 512
 BUILTIN = "builtin"  # as --data names the built-in text
 EAGER, FLASH = "eager", "flash_attn"
