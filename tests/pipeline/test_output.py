@@ -14,6 +14,7 @@ import warm
 from support import CORPUS, SMALL, TEXT, contents, edited, family_model, process, random_model, read_json
 
 import rbln_quant
+from rbln_quant.calibrate import calibration
 from rbln_quant.formats.staging import Staging
 from rbln_quant.pipeline import run
 from rbln_quant.runtime.states import Store
@@ -48,7 +49,8 @@ def layers_read(monkeypatch):
         reads.append(index)
         return read_block(plan, index)
 
-    monkeypatch.setattr(run, "read_planned_block", watched)
+    for module in (run, calibration):
+        monkeypatch.setattr(module, "read_planned_block", watched)
     return reads
 
 

@@ -101,7 +101,7 @@ def _foldable(energy: Tensor, block: Block, feed: Feed) -> Tensor:
 def centred(gain: Tensor) -> Tensor:
     """Gains around 1, and bounded; a channel whose gain is undefined gets 1."""
     known = gain.isfinite() & (gain > 0)
-    middle = gain[known].median() if known.any() else 1
+    middle = gain.where(known, torch.nan).nanmedian()
     return (gain / middle).where(known, 1).clamp(1 / _GAIN_LIMIT, _GAIN_LIMIT)
 
 

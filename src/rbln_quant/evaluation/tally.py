@@ -1,5 +1,6 @@
 """Token log-probabilities, kept as a few sums for each window, and the measures that follow from them."""
 
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -48,9 +49,10 @@ class Tally:
 
     parts: list[str]  # the kinds of rounding; each has those before it too
     tokens: int = 0
-    _sums: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by window
+    # Plain arrays, since many small tensors that live long keep the heap from reusing the space between them.
+    _sums: dict[str, array] = field(default_factory=lambda: defaultdict(lambda: array("d")))  # by window
     _by_position: dict[str, Tensor] = field(default_factory=dict)
-    _token_kls: list[Tensor] = field(default_factory=list)
+    _token_kls: array = field(default_factory=lambda: array("f"))
 
     def add(self, parts: dict[str, Stream], reference: Stream | None, batch: int, targets: Tensor) -> None:
         counted = targets[:, 1:] != UNCOUNTED
@@ -58,26 +60,29 @@ class Tally:
         if not all(values.isfinite().all() for values in by_token.values()):
             raise not_finite("logits")
         self.tokens += int((targets != UNCOUNTED).sum())
-        self._sums["count"].append(counted.sum(1).double())
+        self._sums["count"].extend(counted.sum(1).tolist())
         for name, values in by_token.items():
             laid_out = values.new_zeros(counted.shape).masked_scatter(counted, values)
-            self._sums[name].append(laid_out.sum(1))
+            self._sums[name].extend(laid_out.sum(1).tolist())
             if name in self.parts and counted.all():
                 self._by_position[name] = self._by_position.get(name, 0) + laid_out.sum(0)
         if reference:
-            self._token_kls.append(by_token[self.parts[-1]].float())
+            self._token_kls.extend(by_token[self.parts[-1]].tolist())
+
+    def _by_window(self, name: str) -> Tensor:
+        return torch.tensor(self._sums[name], dtype=torch.float64)
 
     @property
     def counts(self) -> Tensor:
-        return torch.cat(self._sums["count"])
+        return self._by_window("count")
 
     @property
     def kls(self) -> Tensor:
         """Each window's sum."""
-        return torch.cat(self._sums[self.parts[-1]])
+        return self._by_window(self.parts[-1])
 
     def _mean(self, name: str) -> Tensor:
-        return torch.cat(self._sums[name]).sum() / self.counts.sum()
+        return self._by_window(name).sum() / self.counts.sum()
 
     def measures(self) -> Measures:
         measures = no_measures(self.tokens, len(self.counts))
@@ -86,7 +91,7 @@ class Tally:
             measures["reference_perplexity"] = float(self._mean("reference_loss").exp())
             measures["kl"] = max(0.0, float(self._mean(self.parts[-1])))
             measures["kl_interval"] = kl_interval(self.kls, self.counts)
-            measures["kl_percentiles"] = percentiles(torch.cat(self._token_kls))
+            measures["kl_percentiles"] = percentiles(torch.tensor(self._token_kls))
             measures["top1"] = float(self._mean("top1"))
             measures["kl_by_source"] = added({part: float(self._mean(part)) for part in self.parts})
         return measures
