@@ -24,7 +24,7 @@ TABLES = {
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --only (?!three).*"],
     "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --only three --windows 6"],
     "fp8 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --scheme fp8"],
-    "speed": [f"speed.py {{texts}}/calibration.txt --only disk rounding --work {{work}}"],
+    "speed": ["speed.py {texts}/calibration.txt --only disk rounding --work {work}"],
     "operations": ["operations.py"],
 }
 
