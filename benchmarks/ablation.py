@@ -40,8 +40,8 @@ CHANGES = {
     "fp8": {
         "alignment": {steps.AlignInputs: None},
         "smoothing": {steps.SmoothInputs: None},
+        "keys": {steps.MeasureCacheScales: {"align_keys": False}},
         "refit": {steps.Refit: None},
-        "outputs": {steps.WeighOutputs: None},
     },
 }
 

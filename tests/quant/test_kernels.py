@@ -107,3 +107,14 @@ def test_kernels_are_cached_where_they_can_be_and_work_where_not(writable, tmp_p
     places = {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
     assert subprocess.check_output([sys.executable, "-c", code], env=os.environ | places, text=True) == "16.0\n"
     assert bool(list(package.rglob("*.nbi"))) == writable
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_searched_fp8_scales_store_each_peak_exactly_and_lose_less(seed):
+    weight = torch.randn(64, 128, generator=torch.Generator().manual_seed(seed)) ** 3
+    scale = weight.abs().amax(1, keepdim=True) / 448
+    plain = ((weight / scale).to(torch.float8_e4m3fn).float() * scale - weight).square().sum(1)
+    searched = rounding.round_rows_searched(weight)[0].dequantize()
+    errors = (searched - weight).square().sum(1)
+    assert torch.allclose(searched.abs().amax(1), weight.abs().amax(1), rtol=1e-6)
+    assert (errors <= 1.0001 * plain).all() and errors.sum() < 0.7 * plain.sum()

@@ -1,6 +1,5 @@
 """The steps of a plan that need data: what happens to each block between reading and writing it."""
 
-from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
@@ -43,10 +42,11 @@ class Calibration:
         self._gradients: Gradients | None = None
         if weigh := plan.step(steps.WeighOutputs):
             self._gradients = Gradients(weigh, self._runner, ranks=ranks, batches=self._batches)
-        if plan.step(steps.Solve):
+        if solve := plan.step(steps.Solve):
             self.streams["float"] = States(store)
             self._fitter = Fitter(
                 plan=plan,
+                settings=solve,
                 runner=self._runner,
                 ranks=ranks,
                 store=store,
@@ -71,18 +71,17 @@ class Calibration:
             yield from map(self._read, indices)
             return
         with ThreadPoolExecutor(1) as pool:
-            ahead = deque(pool.submit(self._read, index) for index in indices[:1])
-            for index in indices[1:]:
-                ahead.append(pool.submit(self._read, index))
-                yield ahead.popleft().result()
-            if ahead:
-                yield ahead.pop().result()
+            ahead = None
+            for index in indices:
+                current = ahead or pool.submit(self._read, index)
+                ahead = pool.submit(self._read, index + 1) if index + 1 in indices else None
+                yield current.result()
 
     def _read(self, index: int) -> Block:
         """In memory: as floats to be fitted, or as its final codes."""
         block = read_planned_block(self._plan, index)
         if not self._fitter:
-            block.round()
+            block.round(search=bool(self._plan.step(steps.SearchScales)))
             return block
         for name in block.projections.keys() - block.spec.routed:
             block.projections[name].weight = block.floats(name)
@@ -92,8 +91,11 @@ class Calibration:
         """Give the block its codes and scales, and take the streams past it."""
         if self._fitter:
             self._transform(block)
-        with self._precision():
-            (self._fitter.fit if self._fitter else self._measure)(block)
+            with self._precision():
+                self._fitter.fit(block)
+        else:
+            with self._precision():
+                self._measure(block)
         if self._plan.step(steps.MeasureInputScales):
             for feed in self._plan.folded_feeds(block.spec):
                 keep_scales_normal(block, feed)
@@ -106,13 +108,15 @@ class Calibration:
     def _measure(self, block: Block) -> None:
         """Scales alone: one pass with the final weights, and without the rounding that is being measured."""
         module, states = self._runner.build(block), self.streams["quantized"]
+        device, dtype = self._runner.device, self._plan.scheme.activations
         with ExitStack() as stack:
             stack.enter_context(counting_tokens(block, module, self._ranks))
             if cache := self._plan.step(steps.MeasureCacheScales):
-                stack.enter_context(measuring_cache(cache, block, module, ranks=self._ranks))
+                stack.enter_context(measuring_cache(cache, block, module, device=device, ranks=self._ranks))
             if inputs := self._plan.step(steps.MeasureInputScales):
-                dtype = self._plan.scheme.activations
-                stack.enter_context(measuring_inputs(inputs, block, module, dtype=dtype, ranks=self._ranks))
+                stack.enter_context(
+                    measuring_inputs(inputs, block, module, dtype=dtype, device=device, ranks=self._ranks)
+                )
             for batch, hidden in enumerate(states):
                 states[batch] = self._runner.run(module, block.index, hidden, batch)
 

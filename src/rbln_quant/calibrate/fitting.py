@@ -7,6 +7,7 @@ Both streams go through transformers' own forward pass. The float one does so on
 is run up to each linear in turn, with the branches that are finished replaying their outputs.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..data.windows import spread
 from ..families import Branch, Feed
 from ..planning import Plan, steps
 from ..runtime.block import Block
@@ -22,14 +24,17 @@ from ..runtime.modules import linear_module, set_tensors
 from ..runtime.ranks import Ranks
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
+from .cache_harm import watching_attention
 from .experts import ExpertFitter, watching_experts
 from .inputs import choose_input_rounding
+from .keys import align_keys
 from .moments import weighted_moments
 from .observers import measuring_cache
 from .sensitivity import Gradients
 from .solving import FeedSolver
 
 _MASSIVE = 4  # a token counts for less once its energy is this many times its sequence's median
+_KEY_BATCHES = 4  # on which the keys are aligned
 
 
 @dataclass
@@ -53,10 +58,6 @@ def _by_sequence(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return values.reshape(*shape[:2], -1)
 
 
-def _attends(block: Block, branch: Branch) -> bool:
-    return block.spec.attention is not None and block.spec.attention.module == branch.module
-
-
 def _stream_reader(entry: Feed) -> str:
     return entry.source or entry.readers[0]
 
@@ -74,6 +75,7 @@ class _Pass:
 @dataclass(frozen=True, kw_only=True)
 class Fitter:
     plan: Plan
+    settings: steps.Solve
     runner: Runner
     ranks: Ranks
     store: Store
@@ -82,16 +84,15 @@ class Fitter:
     quantized: States
     gradients: Gradients | None
 
-    @property
-    def _settings(self) -> steps.Solve:
-        solve = self.plan.step(steps.Solve)
-        assert solve
-        return solve
-
     def fit(self, block: Block) -> None:
+        cache, attention = self.plan.step(steps.MeasureCacheScales), block.spec.attention
+        if cache and cache.align_keys and attention and attention.paired_halves:
+            align_keys(block, self._queries_and_keys(block), self.ranks)
         module = self.runner.build(block)
         sensitivities = self.gradients.sensitivities(block, module, self.floats) if self.gradients else {}
-        solver = FeedSolver(plan=self.plan, ranks=self.ranks, block=block, sensitivities=sensitivities)
+        solver = FeedSolver(
+            plan=self.plan, settings=self.settings, ranks=self.ranks, block=block, sensitivities=sensitivities
+        )
         work = _Pass(block, module, finished=[], solver=solver)
         with watching_experts(block, work.module, self.store) as expert_inputs:
             traces = self._advance_floats(work)
@@ -106,6 +107,16 @@ class Fitter:
             self.quantized[batch] = self._forward(work, batch)
         for trace in work.finished:
             trace.outputs.clear()
+
+    def _queries_and_keys(self, block: Block) -> Iterator[tuple[Tensor, Tensor]]:
+        """Of the float block, on a few batches."""
+        module, branch, seen = self.runner.build(block), block.spec.attention_branch, []
+        assert branch
+        with watching_attention(module.get_submodule(branch.module), lambda q, k, *_: seen.append((q, k))):
+            for batch in spread(range(len(self.floats)), _KEY_BATCHES):
+                forward = partial(self.runner.run, module, block.index, self.floats[batch], batch)
+                input_of(module.get_submodule(branch.writer), forward)
+                yield seen.pop()
 
     def _fit_experts(self, work: _Pass, float_inputs: States) -> None:
         ExpertFitter(
@@ -132,7 +143,7 @@ class Fitter:
     def _token_weights(self, hidden: Tensor) -> Tensor:
         """[B, T, 1], the square root of each token's weight. A few massive tokens would otherwise decide every fit."""
         energy = hidden.square().sum(-1, keepdim=True) + 1e-30
-        if not self._settings.temper:
+        if not self.settings.temper:
             return torch.ones_like(energy)
         return (_MASSIVE * energy.median(1, keepdim=True).values / energy).clamp(max=1).sqrt()
 
@@ -185,8 +196,9 @@ class Fitter:
                 inputs.append(self._input_of(work, feed.readers[0], batch))
             stream = _by_sequence(streams[0], shape)
             weights.append(self._token_weights(stream))
-            if _attends(block, branch):  # most heads rest on the first token, so its key and value reach every other
-                weights[-1][:, 0] = max(1, self._settings.sink_share * shape[1]) ** 0.5
+            # Most heads rest on the first token, so its key and value reach every other.
+            if branch == block.spec.attention_branch:
+                weights[-1][:, 0] = max(1, self.settings.sink_share * shape[1]) ** 0.5
             if not branch.post_norm:
                 trace.targets[batch] = trace.targets[batch] - stream / branch.multiplier
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
@@ -202,8 +214,9 @@ class Fitter:
 
     def _fit_exit(self, work: _Pass, trace: _Trace) -> None:
         block, branch, feed = work.block, trace.branch, trace.branch.exit
-        cache = self.plan.step(steps.MeasureCacheScales) if _attends(block, branch) else None
-        with measuring_cache(cache, block, work.module, ranks=self.ranks) if cache else nullcontext():
+        device = self.runner.device
+        cache = self.plan.step(steps.MeasureCacheScales) if branch == block.spec.attention_branch else None
+        with measuring_cache(cache, block, work.module, device=device, ranks=self.ranks) if cache else nullcontext():
             batches = range(len(self.quantized))
             inputs = States(self.store, (self._input_of(work, branch.writer, batch) for batch in batches))
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
@@ -212,7 +225,7 @@ class Fitter:
         trace.targets.clear()
         work.solver.solve([feed], [moments], [self.tokens])
 
-        writer = linear_module(block, branch.writer, dynamic=self.plan.scheme.dynamic).to(self.runner.device)
+        writer = linear_module(block, branch.writer, dynamic=self.plan.scheme.dynamic).to(device)
         for values in inputs:
             trace.outputs.append(writer(rounding.scaled(values)))
         inputs.clear()

@@ -1,8 +1,8 @@
 """From the values that pass a point in the model to one static scale."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class Observer:
         else:  # where bincount would wait for the device, to learn its result's size
             self._counts.index_add_(0, bins, self._counts.new_ones(1).expand(len(bins)))
 
-    def choose_scale(self, ranks: Ranks, *, headroom: float = 1.0) -> tuple[float, Range]:
+    def choose_scale(self, ranks: Ranks, *, headroom: float = 1.0, power_of_two: bool = False) -> tuple[float, Range]:
         """The scale, and what the manifest records of it: the peak seen, and the share of values that round to 0."""
         peak, counts = float(ranks.max(self._peak)), ranks.sum(self._counts)[1:_BINS].cpu().double()
         if not 0 < peak < torch.inf:
@@ -66,12 +66,10 @@ class Observer:
             errors = (fake_quantize_plain(sizes, limits / top, self._dtype) - sizes).double().square() @ counts
             limit = float(limits[errors.argmin()])
         scale = float(torch.tensor(limit * HEADROOM[self._dtype] * headroom / top))
+        if power_of_two:
+            scale = 2.0 ** math.ceil(math.log2(scale))
         lost = counts[fake_quantize_plain(sizes, scale, self._dtype) == 0].sum() / counts.sum().clamp(min=1)
         return scale, Range(peak=significant(peak), limit=significant(scale * top), zeroed=round(float(lost), 4))
-
-
-def _device_of(module: nn.Module) -> torch.device:
-    return next(chain(module.buffers(), module.parameters())).device
 
 
 def input_observer(step: MeasureInputScales, block: Block, feed: Feed, *, dtype: str, device: torch.device) -> Observer:
@@ -86,12 +84,10 @@ def set_input_scale(block: Block, feed: Feed, scale: float, seen: Range) -> None
 
 @contextmanager
 def measuring_inputs(
-    step: MeasureInputScales, block: Block, module: nn.Module, *, dtype: str, ranks: Ranks
+    step: MeasureInputScales, block: Block, module: nn.Module, *, dtype: str, device: torch.device, ranks: Ranks
 ) -> Iterator[None]:
     """Set the block's input scales from what passes through `module` meanwhile."""
-    observers = {
-        feed: input_observer(step, block, feed, dtype=dtype, device=_device_of(module)) for feed in block.spec.feeds
-    }
+    observers = {feed: input_observer(step, block, feed, dtype=dtype, device=device) for feed in block.spec.feeds}
     with ExitStack() as stack:
         for feed, observer in observers.items():
             stack.enter_context(watching_input(module.get_submodule(feed.readers[0]), observer.see))
@@ -101,14 +97,16 @@ def measuring_inputs(
 
 
 @contextmanager
-def measuring_cache(step: MeasureCacheScales, block: Block, module: nn.Module, *, ranks: Ranks) -> Iterator[None]:
+def measuring_cache(
+    step: MeasureCacheScales, block: Block, module: nn.Module, *, device: torch.device, ranks: Ranks
+) -> Iterator[None]:
     """Likewise for the K and V scales. Keys are seen as the cache gets them: after their norm and RoPE."""
     if block.spec.attention is None:
         yield
         return
     place = block.full_name(block.spec.attention.module)
-    keys = Observer(f"the keys of {place}", "fp8", step.observer, _device_of(module))
-    values = Observer(f"the values of {place}", "fp8", step.observer, _device_of(module))
+    keys = Observer(f"the keys of {place}", "fp8", step.observer, device)
+    values = Observer(f"the values of {place}", "fp8", step.observer, device)
     harm: list[Tensor] = []
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:
@@ -118,7 +116,7 @@ def measuring_cache(step: MeasureCacheScales, block: Block, module: nn.Module, *
 
     with watching_attention(module.get_submodule(block.spec.attention.module), watch):
         yield
-    k_scale, block.kv_ranges["k"] = keys.choose_scale(ranks)
+    k_scale, block.kv_ranges["k"] = keys.choose_scale(ranks, power_of_two=step.align_keys)
     v_scale, block.kv_ranges["v"] = values.choose_scale(ranks)
     block.kv_scales = (k_scale, v_scale)
     block.kv_ranges["k"]["attention"] = mean_harm(harm)

@@ -144,7 +144,8 @@ class Gradients:
                 if at_output is not None:
                     end, gradient = forward(), at_output[number]
                 else:
-                    writer = _attention_writer(block)
+                    assert block.spec.attention_branch
+                    writer = block.spec.attention_branch.writer
                     end, weight = input_of(module.get_submodule(writer), forward), block.floats(writer)
                     gradient = product(
                         self._signs(end.new_empty(*end.shape[:-1], len(weight)), block.index, batch), weight.T
@@ -156,8 +157,3 @@ class Gradients:
 
 def _keep(outputs: dict[str, Tensor], name: str, output: Tensor) -> None:
     outputs[name] = output.requires_grad_()
-
-
-def _attention_writer(block: Block) -> str:
-    assert block.spec.attention
-    return next(branch.writer for branch in block.spec.branches if branch.module == block.spec.attention.module)

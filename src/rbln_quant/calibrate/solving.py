@@ -31,15 +31,10 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class FeedSolver:
     plan: Plan
+    settings: steps.Solve
     ranks: Ranks
     block: Block
     sensitivities: dict[str, Sensitivity]  # by linear, where known; they are used up
-
-    @property
-    def _settings(self) -> steps.Solve:
-        settings = self.plan.step(steps.Solve)
-        assert settings
-        return settings
 
     def solve(self, feeds: Sequence[Feed], moments: Sequence[Moments], tokens: Sequence[int]) -> None:
         """Feeds of one shape, together. The fewer a feed's tokens, the more damping, and the less it is refitted.
@@ -49,7 +44,7 @@ class FeedSolver:
         hessians, crosses = _stacked([each.hessian for each in moments]), _stacked([each.cross for each in moments])
         counts = hessians.new_tensor(tokens).clamp(min=1)[:, None]
         targets = self._refitted(feeds, hessians=hessians, crosses=crosses, tokens=counts)
-        dampings = self._settings.damping + _SCARCITY_DAMPING * hessians.shape[1] / counts
+        dampings = self.settings.damping + _SCARCITY_DAMPING * hessians.shape[1] / counts
         solver = Solver.prepare(hessians, self.plan.grid.dtype, dampings, self.block.full_name(feeds[0].readers[0]))
         boosted = (dampings * solver.boosts).where(solver.boosts > 1, 0)[:, 0].tolist()
 
@@ -91,7 +86,7 @@ class FeedSolver:
         """Each rank takes some of the rows."""
         height, group_size = targets.shape[1], self.plan.grid.group_size
         rows = targets[:, self.ranks.share(height)]
-        codes, scales = solver.solve(rows, trials=self._settings.trials, scale=fixed, group_size=group_size)
+        codes, scales = solver.solve(rows, trials=self.settings.trials, scale=fixed, group_size=group_size)
         return self.ranks.join(codes, height), self.ranks.join(scales, height)
 
 

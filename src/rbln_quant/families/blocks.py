@@ -59,7 +59,12 @@ def attention(
     entry = _entry(norm, QUERY, KEY, VALUE)
     branch = Branch(ATTENTION, entry, Feed(VALUE, (OUTPUT,), through="values"), post_norm=post_norm)
     cache = AttentionSpec(
-        module=ATTENTION, heads=config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim, window=window
+        module=ATTENTION,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        window=window,
+        paired_halves=not head_norms,
     )
     return BlockSpec(linears=linears, norms=norms, branches=(branch,), attention=cache)
 

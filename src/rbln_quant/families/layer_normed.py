@@ -13,9 +13,10 @@ def _attention(
     spec = attention(config, biased=(QUERY, KEY, VALUE, OUTPUT) if bias else (), norm=norm)
     linears = {output if name == OUTPUT else name: linear for name, linear in spec.linears.items()}
     entry = Feed(norm, (QUERY, KEY, VALUE, *also_reading), through="norm")
-    return replace(
-        spec, linears=linears, branches=(Branch(ATTENTION, entry, Feed(VALUE, (output,), through="values")),)
-    )
+    branch = Branch(ATTENTION, entry, Feed(VALUE, (output,), through="values"))
+    assert spec.attention
+    cache = replace(spec.attention, paired_halves=False)  # Phi's RoPE takes part of a head, and OPT has none
+    return replace(spec, linears=linears, branches=(branch,), attention=cache)
 
 
 def _mlp_linears(up: str, down: str, hidden: int, width: int, *, bias: bool) -> dict[str, LinearSpec]:

@@ -87,6 +87,8 @@ class AttentionSpec:
     head_dim: int
     window: int | None  # None where it attends to everything
     gated: bool = False  # its output is multiplied channel by channel, so the values cannot be rotated
+    # Nothing but RoPE lies between the linears and the scores, and it pairs each half of a head with the other.
+    paired_halves: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +151,10 @@ class BlockSpec:
     @property
     def float_linears(self) -> list[str]:
         return [name for name, linear in self.linears.items() if linear.in_float and name not in self.routed]
+
+    @property
+    def attention_branch(self) -> Branch | None:
+        return next((b for b in self.branches if self.attention and b.module == self.attention.module), None)
 
     @property
     def feeds(self) -> list[Feed]:

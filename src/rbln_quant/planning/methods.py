@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..families import Feed
 from ..formats.describe import Source
 from ..options.groups import DEFAULT_OBSERVER, JobOptions
-from ..scheme import QuantizationConfig
+from ..scheme import Grid, QuantizationConfig
 from . import steps
 from .steps import Step
 
@@ -40,6 +40,8 @@ def choose_steps(
     options: JobOptions,
     scheme: QuantizationConfig,
     *,
+    grid: Grid,
+    rounds: bool,
     effort: str,
     measures_inputs: bool,
     measures_cache: bool,
@@ -53,12 +55,15 @@ def choose_steps(
         chosen.append(steps.AlignInputs())
     if scheme.kv_caches == "fp8":
         observer = options.observer or DEFAULT_OBSERVER["fp8"]
-        chosen.append(steps.MeasureCacheScales(observer) if measures_cache else steps.CarryCacheScales())
+        measure = steps.MeasureCacheScales(observer, align_keys=fits)
+        chosen.append(measure if measures_cache else steps.CarryCacheScales())
 
     if effort == "best" and not source.architecture.has_experts:
         chosen.append(steps.WeighOutputs(tokens=16384, whole_model=True, seed=options.seed))
-    elif fits:
+    elif fits and scheme.activations != "fp8":
         chosen.append(steps.WeighOutputs(tokens=2048, whole_model=False, seed=options.seed))
+    if not fits and scheme.static_activations and measures_inputs and grid == Grid("fp8") and rounds:
+        chosen.append(steps.SearchScales())
     chosen += _fit(source, scheme, effort) if fits else [steps.Round()]
     if scheme.static_activations and (scheme.activations == "int8" or source.architecture.has_biases):
         chosen.append(steps.FoldInputScales(only_with_bias=scheme.activations != "int8"))
@@ -88,8 +93,10 @@ def _fit(source: Source, scheme: QuantizationConfig, effort: str) -> list[Step]:
     if scheme.weights == "int4":
         refit = steps.Refit(entry_ridge=0.3, exit_ridge=1.5)
         solve = replace(solve, trials=4 if source.architecture.hidden <= _NARROW else 1)
+    if scheme.weights == "fp8" and source.architecture.hidden <= _NARROW:
+        solve = replace(solve, trials=8)
     if scheme.activations == "fp8":
-        solve = replace(solve, damping=1.0)
+        solve = replace(solve, damping=0.3)
     if effort == "best":
         solve = replace(solve, trials=12)
     return [refit, solve]

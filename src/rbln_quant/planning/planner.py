@@ -7,7 +7,7 @@ from ..formats import scales
 from ..formats.describe import Source
 from ..formats.output import Output, as_target_takes
 from ..options.groups import JobOptions
-from ..scheme import CARRIED, FITTED, eight_bit_activations
+from ..scheme import CARRIED, FITTED, ROUNDED, eight_bit_activations
 from ..targets import check_npu, npu_named, target_for
 from .activations import SchemeChooser
 from .methods import choose_steps
@@ -62,6 +62,8 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
         source,
         options,
         scheme,
+        grid=grid,
+        rounds=ROUNDED in treatments.values(),
         effort=effort,
         measures_inputs=chooser.measures(options.activations),
         measures_cache=chooser.measures(options.kv_cache),

@@ -70,6 +70,7 @@ class MeasureInputScales(Step):
 @dataclass(frozen=True)
 class MeasureCacheScales(Step):
     observer: str
+    align_keys: bool  # first turn and scale each pair of their channels to where rounding matters least
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,13 @@ class WeighOutputs(Step):
 @dataclass(frozen=True)
 class Round(Step):
     """Carry over the codes that fit, and round the rest to the nearest level."""
+
+    needs_data = False
+
+
+@dataclass(frozen=True)
+class SearchScales(Step):
+    """Before rounding to fp8, try several scales for each row. Beside a pass over data, that takes no time."""
 
     needs_data = False
 

@@ -12,6 +12,9 @@ from .weight import QuantizedWeight, dense, widen
 
 TORCH_DTYPE = {"int4": torch.int8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 SMALLEST_SCALE = 2.0**-100  # keeps an all-zero row's scale, and its reciprocal, ordinary numbers
+# fp8's error grows with the value, so a row's largest weights make most of it. A scale that puts the largest on one of
+# these codes stores it exactly, and each of them gives the others another chance.
+FP8_TOP_CODES = (448, 416, 384, 352, 320, 288, 256, 240, 224)
 
 
 def to_codes(values: Tensor, dtype: str) -> Tensor:
@@ -63,13 +66,19 @@ def round_rows_clipped(weight: Tensor | QuantizedWeight, dtype: str) -> tuple[Qu
     values, (low, high) = dense(weight), CODE_RANGE[dtype]
     widest = torch.maximum(values.amax(1, keepdim=True) / high, values.amin(1, keepdim=True) / low)
     widest = widest.clamp(min=SMALLEST_SCALE)
-    best, sums = round_rows(values, dtype, widest)
-    for shrink in (0.96, 0.92, 0.88):
-        trial, trial_sums = round_rows(values, dtype, widest * shrink)
-        better = trial_sums[:, :1] < sums[:, :1]
-        best = QuantizedWeight(trial.codes.where(better, best.codes), trial.scale.where(better, best.scale))
-        sums = trial_sums.where(better, sums)
-    return best, sums
+    return _round_to_best(values, dtype, [widest * shrink for shrink in (1, 0.96, 0.92, 0.88)])
+
+
+def round_rows_searched(weight: Tensor | QuantizedWeight) -> tuple[QuantizedWeight, Tensor]:
+    """As `round_rows` to fp8, with each row's peak on the code that gives the least error."""
+    values = dense(weight)
+    narrowest = scale_for(values.abs().amax(1, keepdim=True), "fp8")
+    return _round_to_best(values, "fp8", [narrowest * (FP8_TOP_CODES[0] / code) for code in FP8_TOP_CODES[:-1]])
+
+
+def _round_to_best(values: Tensor, dtype: str, scales: list[Tensor]) -> tuple[QuantizedWeight, Tensor]:
+    errors = torch.stack([round_rows(values, dtype, scale)[1][:, :1] for scale in scales])
+    return round_rows(values, dtype, torch.stack(scales).gather(0, errors.argmin(0, keepdim=True))[0])
 
 
 def round_groups_clipped(weight: Tensor | QuantizedWeight, dtype: str, size: int) -> tuple[QuantizedWeight, Tensor]:

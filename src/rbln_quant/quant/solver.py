@@ -7,13 +7,14 @@ Every tensor's first dimension is a batch of linears of one shape, such as a blo
 as [in, rows], so that a column of the weight is contiguous.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .factor import damped_cholesky, mean_energy
-from .rounding import fake_quantize, scale_for
+from .rounding import FP8_TOP_CODES, fake_quantize, scale_for
 from .sweep import BLOCK, sweep
 
 _SMALLEST_SHARE = 2.0**-10  # of a row's widest scale, for a group of zeros
@@ -100,16 +101,22 @@ class Solver:
 
     def _factors(self, trials: int) -> Tensor:
         """On those scales. Compensation widens a row, so they reach past plain rounding's best."""
-        low, high = {"int4": (0.94, 1.16), "int8": (0.95, 1.1), "fp8": (1.1, 1.7)}[self.dtype]
+        if self.dtype == "fp8":
+            top, *codes = FP8_TOP_CODES
+            spaced = codes[:: math.ceil(len(codes) / trials)]
+            return torch.tensor([top / code for code in spaced]).to(self.order.device, non_blocking=True)
+        low, high = {"int4": (0.94, 1.16), "int8": (0.95, 1.1)}[self.dtype]
         return torch.linspace(low if trials > 1 else (low + high) / 2, high, trials, device=self.order.device)
 
     def _round(self, columns: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """`columns` are in units of their row's scale, and are used up. Returns the codes and each row's loss."""
         errors, codes, losses = columns, torch.empty_like(columns), torch.zeros_like(columns[:, :1])
-        for start in reversed(range(0, columns.shape[1], BLOCK)):
-            block, settled = slice(start, start + BLOCK), slice(start + BLOCK, None)
-            feedback, block_steps = self.feedback[:, block], steps if steps.shape[1] == 1 else steps[:, block]
-            values = torch.baddbmm(errors[:, block], feedback[..., settled], errors[:, settled])
-            sweep(values, feedback[..., block], block_steps, codes[:, block], errors[:, block], self.dtype)
-            losses.baddbmm_(self.costs[:, None, block], values.square_())
+        parts = (each.split(BLOCK, 1) for each in (self.feedback, self.costs[..., None], codes, errors))
+        blocks = list(zip(range(0, columns.shape[1], BLOCK), *parts, strict=True))
+        for start, feedback, costs, block_codes, block_errors in reversed(blocks):
+            end = start + BLOCK
+            block_steps = steps if steps.shape[1] == 1 else steps[:, start:end]
+            values = torch.baddbmm(block_errors, feedback[..., end:], errors[:, end:])
+            sweep(values, feedback[..., start:end], block_steps, block_codes, block_errors, self.dtype)
+            losses.baddbmm_(costs.mT, values.square_())
         return codes, losses

@@ -66,11 +66,11 @@ class Block:
         earlier = self.expert_input_map
         self.expert_input_map = mapping if earlier is None else mapping.to(earlier.device) @ earlier
 
-    def round(self) -> None:
+    def round(self, *, search: bool = False) -> None:
         """Bring into memory the codes that need no data."""
         for projection in self.projections.values():
             if self.grid and projection.treatment != FLOAT and isinstance(projection.weight, StoredWeight):
-                rounder = Rounder(projection.weight, self.grid, projection.treatment)
+                rounder = Rounder(projection.weight, self.grid, projection.treatment, search=search)
                 projection.weight, projection.error = rounder.whole()
 
     def scale_input(self, feed: Feed, gain: Tensor | float) -> None:

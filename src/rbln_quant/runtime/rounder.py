@@ -10,7 +10,15 @@ from torch import Tensor
 from ..formats.decode import tiles
 from ..formats.merging import decoder_for
 from ..formats.reader import finite, not_finite
-from ..quant.rounding import move_to_fp8, round_blocks, round_groups_clipped, round_rows, round_rows_clipped, scale_for
+from ..quant.rounding import (
+    move_to_fp8,
+    round_blocks,
+    round_groups_clipped,
+    round_rows,
+    round_rows_clipped,
+    round_rows_searched,
+    scale_for,
+)
 from ..quant.weight import QuantizedWeight, dense, widen
 from ..results import significant
 from ..scheme import CARRIED, RESCALED, Grid, Treatment
@@ -20,10 +28,12 @@ from .weights import StoredWeight
 class Rounder:
     """Gives the output's codes a few rows at a time, to any thread."""
 
-    def __init__(self, weight: StoredWeight, grid: Grid, treatment: Treatment) -> None:
+    def __init__(self, weight: StoredWeight, grid: Grid, treatment: Treatment, *, search: bool = False) -> None:
+        """`search` is for fp8 with a scale per row."""
         self._weight = weight
         self._grid = grid
         self._treatment = treatment
+        self._search = search
         self._decoder = decoder_for(weight.folder, weight.linear)
         self.tiles = tiles(weight.linear.shape, math.lcm(16, grid.block_size[0] if grid.block_size else 1))
         self._peak = self._shared_peak() if grid.per_tensor and treatment != CARRIED else None
@@ -60,6 +70,8 @@ class Rounder:
             weight, sums = move_to_fp8(stored, self._peak)
         elif dtype == "int4":
             weight, sums = round_rows_clipped(stored, dtype)
+        elif self._search:
+            weight, sums = round_rows_searched(stored)
         else:
             scale = None if self._peak is None else scale_for(self._peak, dtype).expand(height, 1)
             weight, sums = round_rows(stored, dtype, scale)
