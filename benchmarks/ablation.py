@@ -31,10 +31,7 @@ CHANGES = {
         "refit": {steps.Refit: None},
         "entry-refit": {steps.Refit: {"entry_ridge": None}},
         "tempering": {steps.Solve: {"temper": False}},
-        "sink": {steps.Solve: {"sink_share": 0}},
-        "trials": {steps.Solve: {"trials": 1}},
         "outputs": {steps.WeighOutputs: None},
-        "three": {steps.BalanceColumns: None, steps.Refit: {"entry_ridge": None}, steps.Solve: {"trials": 1}},
         "head": {steps.FitHead: None},
     },
     "fp8": {

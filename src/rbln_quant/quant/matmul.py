@@ -8,11 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# torch sends float32 products to MKL, which runs at about half speed on AMD processors. oneDNN does not.
-_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_CAPABILITIES = torch.cpu.get_capabilities()
+# torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it. With AVX2 alone,
+# MKL is the faster.
+_ONEDNN = (
+    bool(_CAPABILITIES.get("avx512_f"))
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
 _SMALL = 1 << 24  # multiplications below which oneDNN's set-up costs more than it saves
 # Without these instructions, bf16 products are a hundred times slower than float32 ones.
-_HAS_BF16 = _ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+_HAS_BF16 = _ONEDNN and bool(_CAPABILITIES.get("avx512_bf16"))
 
 _in_bf16 = ContextVar("in_bf16", default=False)
 

@@ -21,6 +21,8 @@ IMPLEMENTATION = "rbln_quant"  # for any input
 UNPADDED, CAPPED = "rbln_quant_unpadded", "rbln_quant_unpadded_capped"
 
 _QUERY_CHUNK = 256
+# Up to so many keys, torch's CPU kernel also computes the scores that are masked. Small chunks leave most of them out.
+_KEY_BLOCK, _SHORT_QUERY_CHUNK = 512, 64
 
 
 @dataclass(frozen=True)
@@ -47,23 +49,30 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mas
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, *, scaling: float, cap: float | None) -> Tensor:
+    if query.is_cpu and not cap:  # on a GPU, the kernel that takes a mask does not take grouped heads
+        return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling, enable_gqa=True)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if not cap:
         return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling)
     scores = torch.tanh(query @ key.mT * (scaling / cap)) * cap
     return scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ value
 
 
+def _is_short_on_cpu(query: Tensor) -> bool:
+    return query.is_cpu and query.shape[2] <= _KEY_BLOCK
+
+
 def _in_chunks(query: Tensor, key: Tensor, value: Tensor, *, window: int, scaling: float, cap: float | None) -> Tensor:
     """[B, heads, T, D] to [B, T, heads, D], a chunk of queries at a time against the keys that they can see."""
     outputs, positions = [], torch.arange(query.shape[2], device=query.device)
-    for start in range(0, query.shape[2], _QUERY_CHUNK):
-        queries, keys = slice(start, start + _QUERY_CHUNK), slice(max(0, start - window + 1), start + _QUERY_CHUNK)
+    chunk = _SHORT_QUERY_CHUNK if _is_short_on_cpu(query) else _QUERY_CHUNK
+    for start in range(0, query.shape[2], chunk):
+        queries, keys = slice(start, start + chunk), slice(max(0, start - window + 1), start + chunk)
         distance = positions[queries, None] - positions[keys]
         allowed = (distance >= 0) & (distance < window)
-        q = query[:, :, queries]
-        k, v = (x[:, :, keys].repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-        outputs.append(_attend(q, k, v, allowed, scaling=scaling, cap=cap))
-    return torch.cat(outputs, 2).transpose(1, 2).contiguous()
+        output = _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed, scaling=scaling, cap=cap)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1).contiguous()
 
 
 def _unpadded_attention(
@@ -74,10 +83,10 @@ def _unpadded_attention(
         watch(query, key, value, kwargs["scaling"])
     length, cap = query.shape[2], kwargs.get("softcap") if caps else None
     if isinstance(mask, Tensor):
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in _cached(module, key, value))
+        key, value = _cached(module, key, value)
         return _attend(query, key, value, mask, scaling=kwargs["scaling"], cap=cap).transpose(1, 2).contiguous(), None
     size = min(mask.size, length) if mask else length
-    if size == length and not cap:
+    if size == length and not cap and not _is_short_on_cpu(query):
         return _attention(module, query, key, value, None, **kwargs)
     return _in_chunks(query, *_cached(module, key, value), window=size, scaling=kwargs["scaling"], cap=cap), None
 
