@@ -12,19 +12,21 @@ KINDS = "{texts}/encyclopaedia.txt {texts}/fiction.txt {texts}/maths.jsonl {text
 MEDIUM, LARGE = (f"--model HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
 PEER = "--peer-python {peer}"
 ABLATION = "ablation.py {texts}/choosing.txt --work {work}/ablation"
+DOUBTFUL = "balancing|entry-refit|outputs"
 # Each table's commands. The last one prints it.
 TABLES = {
-    "int4": [f"texts.py {KINDS} --only balanced|best --work {{work}}"],
+    "int4": [f"texts.py {KINDS} --own {{texts}}/calibration.txt {PEER} --work {{work}}"],
     "int4 at size": [f"texts.py {KINDS} {LARGE} --layers 2 --samples 32 --only 0.1.0|balanced --work {{work}}"],
     "lambada": [
         f"texts.py {MEDIUM} --samples 16 --only balanced|peer {PEER} --work {{work}}",
         "lambada.py {texts}/lambada.jsonl {work}/SmolLM2-360M-Instruct-all --count 500",
     ],
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
-    "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --only (?!three).*"],
-    "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --only three --windows 6"],
+    "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
+    "int4 ablation in depth": [f"{ABLATION} {MEDIUM} --samples 16 --only {DOUBTFUL}"],
+    "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --samples 16 --only {DOUBTFUL} --windows 6"],
     "fp8 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --scheme fp8"],
-    "speed": ["speed.py {texts}/calibration.txt --only disk rounding --work {work}"],
+    "speed": [f"speed.py {{texts}}/calibration.txt {PEER} --only disk rounding calibration layer --work {{work}}"],
     "operations": ["operations.py"],
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import CORPUS, SMALL, TEXT, family_model, relative, shards, token_ids
+from support import SMALL, TEXT, family_model, relative, shards, token_ids
 from tiny_models import MODELS, outputs, tiny
 from tiny_vision import tiny_vision, vision_logits
 
@@ -48,11 +48,13 @@ def test_the_sensitivity_predicts_the_kl_of_noise_in_an_output(family, name, tmp
 
 
 def test_best_beats_balanced_on_the_same_tokens(tmp_path):
-    kl, source = {}, CORPUS / "base-llama"
+    kl, source = {}, family_model("llama")
     for effort in ("balanced", "best"):
-        rbln_quant.quantize(source, tmp_path / effort, weights="int4", effort=effort, samples=32, seq_len=128)
+        rbln_quant.quantize(
+            source, tmp_path / effort, weights="int4", effort=effort, samples=32, seq_len=128, data=TEXT
+        )
         kl[effort] = rbln_quant.evaluate(tmp_path / effort, reference=source, data=TEXT)["kl"]
-    assert kl["best"] < 0.97 * kl["balanced"]
+    assert kl["best"] < 0.9 * kl["balanced"]
 
 
 def check_best(source, ids, expected, folder):

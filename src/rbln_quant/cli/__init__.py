@@ -1,5 +1,8 @@
 """The command line. Each command calls one public function."""
 
+import atexit
+import gc
+
 import click
 
 from ..version import __version__
@@ -40,3 +43,4 @@ def main() -> None:
 
     Exit status: 0 done, 1 refused input or a failed check, 2 usage, 3 the SDK is missing or failed.
     """
+    atexit.register(gc.freeze)  # or the exit spends seconds on collecting torch's and transformers' objects
