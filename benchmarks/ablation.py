@@ -31,6 +31,8 @@ CHANGES = {
         "refit": {steps.Refit: None},
         "entry-refit": {steps.Refit: {"entry_ridge": None}},
         "tempering": {steps.Solve: {"temper": False}},
+        "sink": {steps.Solve: {"sink_share": 0}},
+        "trials": {steps.Solve: {"trials": 1}},
         "outputs": {steps.WeighOutputs: None},
         "head": {steps.FitHead: None},
     },

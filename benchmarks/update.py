@@ -9,10 +9,10 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "benchmarks.md"
 KINDS = "{texts}/encyclopaedia.txt {texts}/fiction.txt {texts}/maths.jsonl {texts}/code.txt"
-MEDIUM, LARGE = (f"--model HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
+SMALL, MEDIUM, LARGE = (f"--model HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 PEER = "--peer-python {peer}"
 ABLATION = "ablation.py {texts}/choosing.txt --work {work}/ablation"
-DOUBTFUL = "balancing|entry-refit|outputs"
+DOUBTFUL = "balancing|entry-refit|sink|trials|outputs"
 # Each table's commands. The last one prints it.
 TABLES = {
     "int4": [f"texts.py {KINDS} --own {{texts}}/calibration.txt {PEER} --work {{work}}"],
@@ -23,7 +23,7 @@ TABLES = {
     ],
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
-    "int4 ablation in depth": [f"{ABLATION} {MEDIUM} --samples 16 --only {DOUBTFUL}"],
+    "int4 ablation in depth": [f"{ABLATION} {SMALL} --samples 48 --only {DOUBTFUL} --windows 16"],
     "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --samples 16 --only {DOUBTFUL} --windows 6"],
     "fp8 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --scheme fp8"],
     "speed": [f"speed.py {{texts}}/calibration.txt {PEER} --only disk rounding calibration layer --work {{work}}"],

@@ -38,7 +38,7 @@ def test_a_step_that_is_taken_out_of_the_plan_is_not_run(out):
     plan = make_plan(describe(open_checkpoint(CORPUS / "base-llama")), QUANTIZE, JobOptions(weights="int4", **SMALL))
     kept = tuple(step for step in plan.steps if not isinstance(step, steps.RotateResidual))
     manifest, _ = run_pipeline(replace(plan, steps=kept), out, overwrite=False, device=None, memory=1 << 30)
-    assert manifest["steps"][-2] == {"step": "solve", "damping": 0.03, "trials": 1, "temper": True}
+    assert manifest["steps"][-2] == {"step": "solve", "damping": 0.03, "trials": 4, "temper": True, "sink_share": 0.125}
     assert torch.equal(*(tensors(folder)["model.embed_tokens.weight"] for folder in (out, CORPUS / "base-llama")))
 
 

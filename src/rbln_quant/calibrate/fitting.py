@@ -196,6 +196,9 @@ class Fitter:
                 inputs.append(self._input_of(work, feed.readers[0], batch))
             stream = _by_sequence(streams[0], shape)
             weights.append(self._token_weights(stream))
+            # Most heads rest on the first token, so its key and value reach every other. Tempering would drop it.
+            if self.settings.sink_share and branch == block.spec.attention_branch:
+                weights[-1][:, 0] = max(1, self.settings.sink_share * shape[1]) ** 0.5
             if not branch.post_norm:
                 trace.targets[batch] = trace.targets[batch] - stream / branch.multiplier
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)

@@ -92,7 +92,7 @@ def _fit(source: Source, scheme: QuantizationConfig, effort: str) -> list[Step]:
     solve = steps.Solve(damping=0.03, trials=2)
     if scheme.weights == "int4":
         refit = steps.Refit(entry_ridge=0.3, exit_ridge=1.5)
-        solve = replace(solve, trials=1)
+        solve = replace(solve, trials=4 if source.architecture.hidden <= _NARROW else 1)
     if scheme.weights == "fp8" and source.architecture.hidden <= _NARROW:
         solve = replace(solve, trials=8)
     if scheme.activations == "fp8":

@@ -93,6 +93,7 @@ class Solve(Step):
     damping: float  # more of it keeps rounding error out of directions that only other text uses
     trials: int  # scales tried for each row, each with a full solve
     temper: bool = True  # weigh down tokens with massive activations
+    sink_share: float = 0.125  # of a sequence's weight, for its first token in the fit of an attention's inputs
 
 
 @dataclass(frozen=True, kw_only=True)
