@@ -43,4 +43,6 @@ def main() -> None:
 
     Exit status: 0 done, 1 refused input or a failed check, 2 usage, 3 the SDK is missing or failed.
     """
-    atexit.register(gc.freeze)  # or the exit spends seconds on collecting torch's and transformers' objects
+    # Full collections would spend seconds on torch's and transformers' objects, as they are imported and at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)

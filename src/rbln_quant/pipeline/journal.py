@@ -171,7 +171,7 @@ class Journal:
         """Call once every rank has flushed the layer before, whose states are the ones to fall back on."""
         outdated = self._state_path(layer - 2, self._rank)
         outdated.with_suffix(".json").unlink(missing_ok=True)
-        outdated.unlink(missing_ok=True)
+        self._pending.append(self._thread.submit(outdated.unlink, missing_ok=True))  # freeing blocks waits for the disk
         path = self.scratch / f"states-{layer}"
         shapes = {
             f"{name}.{i}": ("F32", shape) for name, states in streams.items() for i, shape in enumerate(states.shapes)
