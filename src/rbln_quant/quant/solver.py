@@ -111,12 +111,13 @@ class Solver:
     def _round(self, columns: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """`columns` are in units of their row's scale, and are used up. Returns the codes and each row's loss."""
         errors, codes, losses = columns, torch.empty_like(columns), torch.zeros_like(columns[:, :1])
-        parts = (each.split(BLOCK, 1) for each in (self.feedback, self.costs[..., None], codes, errors))
-        blocks = list(zip(range(0, columns.shape[1], BLOCK), *parts, strict=True))
-        for start, feedback, costs, block_codes, block_errors in reversed(blocks):
+        parts = (each.split(BLOCK, 1) for each in (self.feedback, codes, errors))
+        starts, cost_rows = range(0, columns.shape[1], BLOCK), self.costs[:, None].split(BLOCK, 2)
+        blocks = list(zip(starts, cost_rows, *parts, strict=True))
+        for start, costs, feedback, block_codes, block_errors in reversed(blocks):
             end = start + BLOCK
             block_steps = steps if steps.shape[1] == 1 else steps[:, start:end]
             values = torch.baddbmm(block_errors, feedback[..., end:], errors[:, end:])
             sweep(values, feedback[..., start:end], block_steps, block_codes, block_errors, self.dtype)
-            losses.baddbmm_(costs.mT, values.square_())
+            losses.baddbmm_(costs, values.square_())
         return codes, losses
