@@ -52,7 +52,7 @@ def edited(plan, changes):
 
 def build(model, options, changes, folder):
     if not folder.exists():
-        plan = make_plan(describe(open_checkpoint(model).download()), QUANTIZE, options)
+        plan = make_plan(describe(open_checkpoint(model)), QUANTIZE, options)
         run_pipeline(edited(plan, changes), folder, overwrite=False, device=None, memory=default_memory())
     return str(folder)
 

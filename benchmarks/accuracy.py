@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from subjects import downloaded
+
 HERE = Path(__file__).parent
 FP8 = "--weights fp8 --activations fp8 --kv-cache fp8"
 OURS = {
@@ -52,6 +54,7 @@ def main():
     args = parser.parse_args()
     work = args.work / f"{Path(args.model).name}-{args.text.stem}"
     work.mkdir(parents=True, exist_ok=True)
+    args.model = downloaded(args.model)
 
     print("| Job | KL | Perplexity | Float perplexity | Top-1 |\n|---|---|---|---|---|")
     for job in filter(re.compile(args.only).fullmatch, [*OURS, *(PEERS if args.peer_python else ())]):

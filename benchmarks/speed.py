@@ -86,6 +86,8 @@ class Bench:
         """Download the model and compile the kernels, which happens once after an install."""
         for kind in CONVERSIONS if {"depth", "conversion"} & {*self.args.only} else ["bf16"]:
             self.convert(kind, self.model(kind, 1))
+        download = f"import subjects; print(subjects.downloaded({self.args.model!r}))"
+        self.args.model = subprocess.check_output([sys.executable, "-c", download], cwd=HERE, text=True).strip()
         small, few = self.work / "small", ["--samples", "1", "--seq-len", "16"]
         make = f"import subjects, pathlib; subjects.first_layers({self.args.model!r}, 1, pathlib.Path({str(small)!r}))"
         self.timed(["env", f"PYTHONPATH={HERE}", sys.executable, "-c", make])

@@ -18,8 +18,16 @@ def released(work):
     return ["env", f"PYTHONPATH={folder / 'src'}", sys.executable]
 
 
+def downloaded(model):
+    """The model's folder, so that every job reads the same files and none of them waits for the Hub."""
+    from rbln_quant.formats.checkpoint import open_checkpoint
+
+    return open_checkpoint(model).download().folder.path
+
+
 def first_layers(model, layers, work):
-    """The model itself, or with `layers` a copy that ends after so many."""
+    """The model's folder, or with `layers` a copy that ends after so many."""
+    model = downloaded(model)
     if not layers:
         return model
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -38,6 +46,6 @@ def write_default_samples(model, samples, path):
     from rbln_quant.formats.describe import describe
     from rbln_quant.options.groups import JobOptions
 
-    loaded = load_samples(describe(open_checkpoint(model).download()), JobOptions(samples=samples), "balanced")
+    loaded = load_samples(describe(open_checkpoint(model)), JobOptions(samples=samples), "balanced")
     path.write_text("".join(f"{json.dumps(ids)}\n" for ids in loaded.sequences))
     return path

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import rbln_quant
+from rbln_quant.formats.checkpoint import open_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES, WINDOWS = 16, 8  # of the built-in texts; a third of the default, to save time
@@ -16,10 +17,11 @@ KNOWN_KL = 0.0904
 
 
 def main():
+    model = open_checkpoint(MODEL).download().folder.path
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / "int4"
-        rbln_quant.quantize(MODEL, folder, weights="int4", samples=SAMPLES)
-        kl = rbln_quant.evaluate(folder, reference=MODEL, samples=WINDOWS)["kl"]
+        rbln_quant.quantize(model, folder, weights="int4", samples=SAMPLES)
+        kl = rbln_quant.evaluate(folder, reference=model, samples=WINDOWS)["kl"]
     print(f"KL is {kl:.4f}, which is {kl / KNOWN_KL:.2f} of the known {KNOWN_KL}.")
     return not kl <= 1.1 * KNOWN_KL
 
