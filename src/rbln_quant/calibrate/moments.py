@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..quant.matmul import add_inner_products
+from ..quant.matmul import add_inner_products, add_upper_strips
 from ..runtime.ranks import Ranks
 
 _STRIPS, _THINNEST_STRIP = 16, 192
@@ -30,8 +30,7 @@ def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], ranks: Ra
         size = x.shape[-1]
         sums = sums or Moments(x.new_zeros(size, size), x.new_zeros(y.shape[-1], size))
         x, y = ((values * weights).flatten(0, 1) for values in (x, y))
-        for strip in _strips(x):  # never in bf16, whose rounding of a wide Hessian is as large as its damping
-            sums.hessian[strip, strip.start :].addmm_(x[:, strip].T, x[:, strip.start :])
+        add_upper_strips(sums.hessian, x, _strips(x))
         add_inner_products(sums.cross, y, x)
     assert sums
     for strip in _strips(sums.hessian):

@@ -37,13 +37,20 @@ def _rounds_operands(x: Tensor, outputs: int) -> bool:
     return _in_bf16.get() and x.is_cpu and x.dtype == torch.float32 and x.numel() * outputs > _SMALL
 
 
+def _suits_onednn(x: Tensor, outputs: int) -> bool:
+    return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and x.numel() * outputs > _SMALL
+
+
+def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), None, "none", [], "")
+
+
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x [..., in] times weight [out, in] transposed."""
     if _rounds_operands(x, len(weight)):
         return F.linear(x.bfloat16(), weight.bfloat16()).float()
-    plain = x.is_cpu and x.dtype == torch.float32 and not (x.requires_grad or weight.requires_grad)
-    if _ONEDNN and plain and x.numel() * len(weight) > _SMALL:
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), None, "none", [], "")
+    if _suits_onednn(x, len(weight)) and not weight.requires_grad:
+        return _onednn_product(x, weight)
     return F.linear(x, weight)
 
 
@@ -53,3 +60,17 @@ def add_inner_products(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left.bfloat16().T @ right.bfloat16()
     else:
         total.addmm_(left.T, right)
+
+
+def add_upper_strips(hessian: Tensor, x: Tensor, strips: list[slice]) -> None:
+    """Add each strip of the rows of x'x, from the diagonal on.
+
+    Never in bf16, whose rounding of a wide Hessian is as large as its damping.
+    """
+    if _suits_onednn(x, x.shape[1]):
+        channels = x.T.contiguous()
+        for strip in strips:
+            hessian[strip, strip.start :] += _onednn_product(channels[strip], channels[strip.start :])
+    else:
+        for strip in strips:
+            hessian[strip, strip.start :].addmm_(x[:, strip].T, x[:, strip.start :])
