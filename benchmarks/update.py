@@ -24,6 +24,7 @@ TABLES = {
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
     "int4 ablation in depth": [f"{ABLATION} {SMALL} --samples 48 --only {DOUBTFUL} --windows 32"],
+    "int4 ablation of balancing": [f"{ABLATION} {MEDIUM} --samples 16 --only balancing --windows 24"],
     "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --samples 16 --only {DOUBTFUL} --windows 6"],
     "fp8 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --scheme fp8"],
     "fp8 ablation in depth": [f"{ABLATION} {SMALL} --scheme fp8 --only keys|refit --windows 64"],
