@@ -7,7 +7,7 @@ CORE_TESTS := tests/families tests/data/test_tokenizer.py tests/evaluation/test_
 	tests/compiler/test_simulator.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: demo test test-newest test-sdks test-install test-accuracy lint benchmark
+.PHONY: demo test test-newest test-server test-server-pre test-sdks test-install test-accuracy lint benchmark
 
 # torch goes in first and alone, so that a CPU build is taken where the package index offers one.
 .venv/installed: requirements.txt pyproject.toml
@@ -24,6 +24,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 .venv-sdk-%/installed:
 	PYTHON=$(PYTHON) tools/vendor_env.sh $(@D) $*
+	touch $@
+
+.venv-vllm/installed: tools/vllm_env.sh
+	PYTHON=$(PYTHON) tools/vllm_env.sh $(@D) 0.12.0 0.30.0 0.12.0
+	touch $@
+
+.venv-vllm-pre/installed: tools/vllm_env.sh
+	PYTHON=$(PYTHON) tools/vllm_env.sh $(@D) 0.12.1a8 0.31.0 0.12.1a4
 	touch $@
 
 # What `pip install .` resolves to, where the other environments have the versions that optimum-rbln pins.
@@ -51,6 +59,14 @@ test: .venv/installed-dev
 # The core of the suite, under the newest transformers.
 test-newest: .venv-newest/installed
 	OMP_NUM_THREADS=1 .venv-newest/bin/pytest $(PYTEST_FLAGS) $(CORE_TESTS)
+
+# Real vLLM and vllm-rbln, on a CPU.
+test-server: .venv/installed-dev .venv-vllm/installed
+	RBLN_PYTHON_VLLM="$(CURDIR)/.venv-vllm/bin/python" $(PYTEST) tests/server
+
+# The commands that we print, under the vendor's pre-release.
+test-server-pre: .venv/installed-dev .venv-vllm-pre/installed
+	RBLN_PYTHON_VLLM="$(CURDIR)/.venv-vllm-pre/bin/python" $(PYTEST) tests/server/test_commands.py
 
 # Also runs the tests against the two older SDK releases.
 test-sdks: .venv/installed-dev .venv-sdk-0.9.3/installed .venv-sdk-0.8.3a0/installed

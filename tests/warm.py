@@ -23,14 +23,17 @@ _TIMEOUT = 600
 
 
 @cache
-def _server(libraries, rank):
-    words = [sys.executable, __file__, *libraries]
-    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_ENVIRONMENT, text=True)
+def _server(libraries, rank, python, settings):
+    words, environment = [python, __file__, *libraries], _ENVIRONMENT | dict(settings)
+    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
 
 
-def run(*words, env=None, cwd=None, libraries=TRANSFORMERS, rank=0):
-    """Run `python WORDS` and capture its output. Each rank has its own server, and so its own seed for hashes."""
-    server = _server(libraries, rank)
+def run(*words, env=None, cwd=None, libraries=TRANSFORMERS, rank=0, python=sys.executable, settings=()):
+    """Run `python WORDS` and capture its output. Each rank has its own server, and so its own seed for hashes.
+
+    `settings` are pairs of the variables that the libraries read as they are imported.
+    """
+    server = _server(libraries, rank, python, settings)
     with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
         job = {"words": list(map(str, words)), "env": dict(env or os.environ), "cwd": str(cwd or Path.cwd())}
         print(json.dumps(job | {"stdout": stdout.name, "stderr": stderr.name}), file=server.stdin, flush=True)

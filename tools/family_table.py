@@ -51,7 +51,7 @@ def _config(family: ModelSpec | Relabelling, class_name: str) -> dict:
 
 def _tensors(architecture: Architecture, *, in_fp8: bool) -> Iterator[TensorInfo]:
     names = architecture.names
-    for table in filter(None, (names.embedding, names.head)):
+    for table in filter(None, (names.embedding, None if architecture.tied else names.head)):
         yield TensorInfo(f"{table}.weight", "BF16", (architecture.vocabulary, architecture.hidden))
     yield TensorInfo(f"{names.final_norm}.weight", "BF16", (architecture.hidden,))
     for index, block in enumerate(architecture.blocks):
@@ -79,7 +79,7 @@ def _plans(source: Source, preset: Preset) -> dict[str, Plan]:
     plans = {}
     for layout in LAYOUTS:
         try:
-            plans[layout] = make_plan(source, preset, JobOptions(weights="fp8", layout=layout, npu=NPU))
+            plans[layout] = make_plan(source, preset, JobOptions(weights="fp8", layout=layout))
         except RblnQuantError:
             continue
     return plans
@@ -111,14 +111,15 @@ def _route(plan: Plan | None) -> str | None:
     return SDK.route_name(architecture)
 
 
-def _served_natively(plan: Plan | None) -> str:
-    if plan is None:
-        return "no"
-    target, architecture = plan.output.target, plan.source.architecture
-    weights = [dtype for dtype in WEIGHTS if not target.npu_obstacle(architecture, dtype)]
+def _served_natively(source: Source) -> str:
+    def is_served(weights: str) -> bool:
+        job = JobOptions(weights=weights, layout=EXPERTS_LAYOUT, effort="fast")
+        return not make_plan(source, QUANTIZE, job).serving["npu_obstacle"]
+
+    weights = list(filter(is_served, WEIGHTS))
     if not weights:
         return "no"
-    return "not ruled out" if len(weights) == len(WEIGHTS) else f"{', '.join(weights)} only"
+    return "yes" if len(weights) == len(WEIGHTS) else f"{', '.join(weights)} only"
 
 
 def _row(config: dict, folder: Folder) -> tuple[str, ...]:
@@ -135,7 +136,7 @@ def _row(config: dict, folder: Folder) -> tuple[str, ...]:
         "no" if architecture.headless else "yes",
         f"`{route}`" if route else "no",
         "yes" if route and not SDK.serving_obstacle(architecture.class_name) else "no",
-        _served_natively(quantized.get(EXPERTS_LAYOUT)),
+        _served_natively(in_float),
     )
 
 

@@ -3,8 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api import calibrate_scales, compare, compile, convert, evaluate, generate, inspect, load, plan, quantize, report
+from .api import (
+    calibrate_scales,
+    compare,
+    compile,
+    convert,
+    evaluate,
+    generate,
+    inspect,
+    load,
+    plan,
+    quantize,
+    report,
+    verify,
+)
 from .errors import RblnQuantError, SdkError, UsageError
+from .npu_checks import selftest
 from .scheme import QuantizationConfig
 from .version import __version__
 from .workflow import run
@@ -33,6 +47,8 @@ __all__ = [
     "quantize",
     "report",
     "run",
+    "selftest",
+    "verify",
 ]
 
 

@@ -1,6 +1,6 @@
 """The manifest and what each command returns, as the JSON that they are. docs/output.md describes the manifest."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from .scheme import Quantization, Treatment
 
@@ -90,6 +90,12 @@ class Run(TypedDict):
     notes: list[str]
 
 
+class Serving(TypedDict):
+    npu_obstacle: str | None  # why it runs on no NPU
+    serving_obstacle: str | None  # why `vllm serve` will not take it, if need be once it is compiled
+    serving_flags: list[str]
+
+
 class Manifest(BlockRecord):
     format_version: int
     rbln_quant_version: str
@@ -100,7 +106,8 @@ class Manifest(BlockRecord):
     architecture: NotRequired[str]  # the class that config.json names; 0.1.0 did not say
     route: NotRequired[str | None]  # how the SDK is given the model; None where it is not. 0.1.0 did not say
     serving_flags: NotRequired[list[str]]  # that `vllm serve` needs for it; likewise
-    npu_obstacle: NotRequired[str | None]  # why it runs only in transformers or on a GPU; likewise
+    npu_obstacle: NotRequired[str | None]  # why it runs on no NPU; likewise
+    serving_obstacle: NotRequired[str | None]  # why `vllm serve` will not take it; 0.2.0 did not say
     recipe: Settings  # the command, and the fields of JobOptions
     steps: NotRequired[list[Settings]]  # 0.1.0 recorded none
     task: NotRequired[str]  # likewise; then it is text-generation
@@ -253,6 +260,89 @@ class Generation(TypedDict):
     tokens: list[int]
     prompt_tokens: int
     stopped_by: str
+
+
+class Speed(TypedDict):
+    """Of one request by itself, as its client saw it."""
+
+    time_to_first_token: float  # seconds
+    tokens_per_second: float | None  # after the first; None if they all came at once
+
+
+class Answer(TypedDict):
+    """A prompt, and a server's greedy answer."""
+
+    kind: Literal["text", "chat", "long"]
+    request: Settings  # `prompt`, as text or ids, or `messages` and any `tools`
+    prompt_tokens: int
+    prompt_ids: list[int] | None  # if the server told them
+    tokens: list[int]
+    top: list[dict[str, float]]  # at each token, the highest log-probabilities by token id
+
+
+class Recording(TypedDict):
+    rbln_quant_recording: int  # the version of this format
+    time: str  # ISO 8601; some chat templates write the date
+    built_in: bool  # the prompts
+    answers: list[Answer]
+    speed: Speed
+
+
+class Agreement(TypedDict):
+    """Mean distances from the simulator's log-probabilities, in nats, over the server's top few at each token."""
+
+    prompts: int
+    longest_prompt: int
+    tokens: int
+    gap: float  # the server's
+    noise: float  # the simulator's own, when it rounds to bfloat16
+    top1: float
+
+
+class Verified(TypedDict):
+    """As `verify --save` keeps it: with no address, and no text."""
+
+    passed: bool
+    time: str
+    built_in: bool
+    tolerance: float
+    agreement: dict[str, Agreement]  # for "all" the prompts, and for each kind
+    failures: list[str]
+    speed: Speed
+
+
+class Verification(Verified):
+    checkpoint: str
+    details: list[str]  # the text at which the two part
+    bench_command: str | None
+    saved: bool
+    notes: list[str]
+
+
+class Recorded(TypedDict):
+    checkpoint: str
+    recording: str
+    prompts: int
+    speed: Speed
+    bench_command: str
+    notes: list[str]
+
+
+class Claim(TypedDict):
+    name: str
+    status: Literal["holds", "fails", "not run"]
+    statement: str
+    needed: bool  # by what rbln-quant writes for this NPU by default
+    detail: str
+
+
+class Selftest(TypedDict):
+    npu: str
+    versions: dict[str, str | None]  # of rbln-quant, and of the SDK's packages
+    claims: list[Claim]
+    failures: list[str]  # the names of the needed claims that do not hold
+    passed: bool
+    output: NotRequired[str]  # the file, which holds the rest
 
 
 class DeviceMemory(TypedDict):

@@ -11,9 +11,10 @@ from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, family_model, rand
 
 import rbln_quant
 from rbln_quant.compiler import handoff
-from rbln_quant.compiler.rules import memory, rbln_config, resolve
+from rbln_quant.compiler.rules import rbln_config, resolve
 from rbln_quant.families import Architecture
 from rbln_quant.options.groups import GraphOptions
+from rbln_quant.sizing.memory import memory
 from rbln_quant.targets import SDKS
 
 SCHEMES = {

@@ -13,10 +13,11 @@ from tiny_models import tiny
 from tiny_vision import VISION_MODELS, random_vision_model, tiny_vision
 
 import rbln_quant
-from rbln_quant.compiler.rules import memory, rbln_config, resolve
+from rbln_quant.compiler.rules import rbln_config, resolve
 from rbln_quant.families import Architecture
 from rbln_quant.families.sample_image import sample_image
 from rbln_quant.options.groups import GraphOptions
+from rbln_quant.sizing.memory import memory
 from rbln_quant.targets import SDKS
 
 SDK = SDKS["0.12"]

@@ -1,11 +1,5 @@
 """Outputs in compressed-tensors, transformers and vllm-rbln's kernels."""
 
-import ast
-import subprocess
-import sys
-import types
-import zipfile
-
 import pytest
 import torch
 import transformers
@@ -165,81 +159,3 @@ def test_fp8_experts_keep_the_method_that_vllm_rbln_implements(family, source, o
     assert settings.items() <= read_json(out / "config.json")["quantization_config"].items()
     ours, theirs = tensors(out), tensors(folder)
     assert ours.keys() == theirs.keys() and all(same_bytes(ours[key], theirs[key]) for key in theirs)
-
-
-@pytest.fixture(scope="module")
-def kernel_class(tmp_path_factory):
-    """A kernel class from the published vllm-rbln wheel, run without vLLM: only the class itself is executed."""
-    folder = tmp_path_factory.mktemp("wheel")
-    download = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "--quiet",
-        "--no-deps",
-        "--only-binary=:all:",
-        "vllm-rbln==0.12.0",
-    ]
-    subprocess.run(download, cwd=folder, check=True)
-
-    def load(file, name):
-        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-            tree = ast.parse(wheel.read(f"vllm_rbln/model_executor/kernels/linear/{file}"))
-        (definition,) = (node for node in tree.body if getattr(node, "name", None) == name)
-        definition.bases = []
-        kinds = types.SimpleNamespace(
-            uint4b8=types.SimpleNamespace(mantissa=4), uint8b128=types.SimpleNamespace(mantissa=8)
-        )
-        names = {"torch": torch, "os": types.SimpleNamespace(environ={}), "scalar_types": kinds}
-        names["unpack_from_int32"] = unpack_from_int32
-        exec("from __future__ import annotations\n" + ast.unparse(definition), names)
-        return names[name], kinds
-
-    return load
-
-
-@pytest.mark.parametrize("case", [64, 128, "ct-w4a16-channel", "ct-w8a8", {"effort": "fast"}, SMALL])
-def test_vllm_rblns_integer_kernel_computes_our_weights(case, kernel_class, source, out):
-    if isinstance(case, dict):
-        folder = out
-        rbln_quant.quantize(CORPUS / "base-llama", out, weights="int4", layout="vllm", group_size=64, **case)
-        assert group(out).group_size == 64
-    else:
-        folder = CORPUS / case if isinstance(case, str) else with_groups_of(case, source)
-        rbln_quant.convert(folder, out, layout="vllm")
-    kind, scalar_types = kernel_class("mixed_precision/unpacked_wna16.py", "RBLNUnpackedwNa16LinearKernel")
-    stored, weights, kernel = tensors(out), group(out), kind()
-    kernel.config = types.SimpleNamespace(
-        weight_type=scalar_types.uint4b8 if weights.num_bits == 4 else scalar_types.uint8b128,
-        zero_points=not weights.symmetric,
-        group_size=weights.group_size or -1,
-        full_weight_shape=stored[f"{UP}.weight_shape"].tolist()[::-1],
-    )
-    assert kind.can_implement(kernel.config) == (True, None)
-    kernel.w_q_name, kernel.w_s_name = f"{UP}.weight_packed", f"{UP}.weight_scale"
-    kernel._transform_param = lambda layer, name, change: change(layer[name])
-    kernel._get_weight_params = lambda layer: (layer[kernel.w_q_name], layer[kernel.w_s_name], None)
-    kernel.process_weights_after_loading(stored)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    theirs(token_ids())  # unpacks its weights
-    assert relative(kernel.apply_weights(stored, torch.eye(128)).T, theirs.get_submodule(UP).weight) < 4e-3
-
-
-def test_vllm_rblns_block_kernel_computes_our_weights(kernel_class, out):
-    rbln_quant.convert(CORPUS / "ct-fp8-block", out, layout="vllm")
-    stored, kernel = tensors(out), kernel_class("block_fp8.py", "RBLNW8A16BlockFp8LinearKernel")[0]()
-    kernel.weight_group_shape = group(out).block_structure
-    values = kernel.apply_block_scaled_mm(torch.eye(256), stored[f"{UP}.weight"], None, stored[f"{UP}.weight_scale"]).T
-    assert relative(sketch(values), oracle("ct-fp8-block")[f"{UP}.weight"]) < 1e-6
-
-
-def test_vllm_rblns_block_kernel_computes_the_blocks_that_we_round(kernel_class, source, out):
-    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 384, "num_hidden_layers": 1}
-    random_model(source, "qwen3_moe", num_experts=2, num_experts_per_tok=1, **sizes)
-    rbln_quant.quantize(source, out, weights="fp8", layout="vllm")
-    stored, kernel = tensors(out), kernel_class("block_fp8.py", "RBLNW8A16BlockFp8LinearKernel")[0]()
-    kernel.weight_group_shape = read_json(out / "config.json")["quantization_config"]["weight_block_size"]
-    name = LAYER + "mlp.experts.1.up_proj.weight"
-    values = kernel.apply_block_scaled_mm(torch.eye(256), stored[name], None, stored[f"{name}_scale_inv"]).T
-    assert relative(values, tensors(source)[name]) < 0.03

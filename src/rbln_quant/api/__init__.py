@@ -5,6 +5,7 @@ from .choosing import plan
 from .compiling import compile
 from .reporting import report
 from .scoring import compare, evaluate
+from .verifying import verify
 from .writing import calibrate_scales, convert, quantize
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "plan",
     "quantize",
     "report",
+    "verify",
 ]

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..compiler.rules import device_notes, fewest_devices, memory, resolve
+from ..compiler.rules import resolve
 from ..errors import RblnQuantError
 from ..families import Architecture
 from ..formats.checkpoint import CONFIG
 from ..formats.files import local_path, write_whole
 from ..formats.manifest import COMPARISON, MANIFEST, read_full_manifest, target_of
-from ..formats.measurements import read_comparison, read_evaluation
+from ..formats.measurements import read_comparison, read_evaluation, read_verification
 from ..formats.repository import Folder
 from ..options.commands import ReportOptions
 from ..options.groups import GraphOptions
@@ -18,6 +18,8 @@ from ..reporting.page import Page, is_report, render
 from ..reporting.verdict import judge
 from ..results import Candidate, Comparison, Evaluation, Manifest, Report
 from ..scheme import QuantizationConfig
+from ..sizing.memory import device_notes, memory
+from ..sizing.serving import fewest_serving, with_current_serving, written_architecture, written_contents
 from ..targets import ATOM, REBEL, Npu, Optimum, npu_for
 from .command import command
 
@@ -26,7 +28,7 @@ _LENGTHS, _BATCHES = (8192, 32768), (1, 8)
 
 def _workload(graph: GraphOptions, architecture: Architecture, manifest: Manifest) -> Workload:
     target, scheme = target_of(manifest), QuantizationConfig.from_dict(manifest["quantization"])
-    devices = fewest_devices(graph, architecture, scheme, target)
+    devices = fewest_serving(graph, written_contents(manifest, architecture), target)
     return Workload(
         max_seq_len=graph.max_seq_len or 0,
         batch_size=graph.batch_size or 1,
@@ -56,7 +58,7 @@ def _fit(npu: Npu, manifest: Manifest, architecture: Architecture | None) -> Fit
     scheme = QuantizationConfig.from_dict(manifest["quantization"])
     if architecture is None:
         return Fit(npu, obstacle=f"This is not known, since {CONFIG} is missing or describes no model that is known.")
-    if obstacle := target_of(manifest).npu_obstacle(architecture, scheme.weights):
+    if obstacle := manifest.get("npu_obstacle"):
         return Fit(npu, obstacle=f"It does not run here: {obstacle}.")
     if npu_for(scheme).fp8 and not npu.fp8:
         return Fit(npu, obstacle=f"It does not run here: {npu.family} has no fp8.")
@@ -66,14 +68,6 @@ def _fit(npu: Npu, manifest: Manifest, architecture: Architecture | None) -> Fit
         return Fit(npu, obstacle=f"It does not run here: {error}")
     graphs = [GraphOptions(npu=npu.example, max_seq_len=n, batch_size=batch) for n in lengths for batch in _BATCHES]
     return Fit(npu, [_workload(graph, architecture, manifest) for graph in graphs])
-
-
-def _architecture(folder: Folder) -> Architecture | None:
-    """From the config alone, since a compiled folder has no tensors."""
-    try:
-        return Architecture(folder.json(CONFIG)) if folder.exists(CONFIG) else None
-    except (RblnQuantError, AttributeError, KeyError, TypeError):
-        return None
 
 
 def _comparison_file(folder: Folder, options: ReportOptions) -> Path | None:
@@ -128,15 +122,17 @@ def report(options: ReportOptions) -> Report:
             if not (evaluation and evaluation["reference"]):
                 evaluation = candidate
 
-    architecture = _architecture(folder)
+    architecture, manifest = written_architecture(folder), with_current_serving(manifest, folder)
+    verification = read_verification(folder)
     page = Page(
         name=str(options.checkpoint),
         manifest=manifest,
         architecture=architecture,
         evaluation=evaluation,
-        verdict=judge(manifest, evaluation),
+        verdict=judge(manifest, evaluation, verification),
         fits=[_fit(npu, manifest, architecture) for npu in (ATOM, REBEL)],
         comparison=comparison,
+        verification=verification,
         candidate=candidate["checkpoint"] if candidate else None,
     )
     html = render(page)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ..compiler.rules import fewest_devices, memory
 from ..data.locating import check_data
 from ..errors import RblnQuantError
 from ..formats.checkpoint import Checkpoint
@@ -18,6 +17,8 @@ from ..reporting.card import write_card
 from ..reporting.comparing import best_of, gate_failures, verdict
 from ..reporting.usage import npu_of
 from ..results import Candidate, Comparison, Evaluation, Manifest, Scores
+from ..sizing.memory import fewest_devices, memory
+from ..sizing.serving import fewest_serving
 from ..targets import ATOM, REBEL, npu_for, npu_named
 from .command import command, open_model
 
@@ -142,13 +143,15 @@ def _candidate(scored: _Scored, graph: GraphOptions) -> Candidate:
         target.check_model(architecture, graph.npu)
     except RblnQuantError:
         runs = False
-    runs = runs and not target.npu_obstacle(architecture, scheme.weights if scheme else "fp16")
+    devices = fewest_devices(graph, architecture, scheme, target)
+    if model.contents:
+        devices = None if target.npu_obstacle(model.contents) else fewest_serving(graph, model.contents, target)
     return {
         **scored.evaluation,
         "npu": graph.npu,
         "size": model.source.checkpoint.size,
         "weights": memory(graph, architecture, scheme, target)["weights"],
-        "num_devices": fewest_devices(graph, architecture, scheme, target) if runs else None,
+        "num_devices": devices if runs else None,
     }
 
 

@@ -6,7 +6,7 @@ import gc
 import click
 
 from ..version import __version__
-from . import checking, choosing, running, writing
+from . import checking, choosing, running, verifying, writing
 from .terminal import Commands
 
 
@@ -22,6 +22,8 @@ from .terminal import Commands
         checking.compare,
         checking.generate,
         running.compile,
+        verifying.verify,
+        verifying.selftest,
         checking.report,
         running.run,
         running.completion,

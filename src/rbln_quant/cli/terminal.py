@@ -63,7 +63,9 @@ class Commands(click.Group):
             log.setLevel(level)
 
 
-def show(result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_json: bool) -> None:
+def show(
+    result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_json: bool, check: str = "evaluation gate"
+) -> None:
     if os.environ.get("RANK", "0") != "0" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return
     for note in result.get("notes", []):
@@ -72,4 +74,4 @@ def show(result: Mapping[str, Any], summary: Callable[[Any], Iterable[str]], as_
     if not result.get("passed", True):
         scores: Any = result["steps"][-1]["result"] if "steps" in result else result
         causes = scores["failures"] if "failures" in scores else [gate_failure(scores)]
-        raise RblnQuantError(f"The evaluation gate failed: {'; '.join(causes)}.")
+        raise RblnQuantError(f"The {check} failed: {'; '.join(causes)}.")

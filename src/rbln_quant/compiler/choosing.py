@@ -4,19 +4,21 @@ from dataclasses import replace
 
 from ..errors import RblnQuantError
 from ..families import Architecture
+from ..formats.companions import has_tokenizer
 from ..formats.manifest import target_of
 from ..formats.outline import Outline
 from ..options.choosing import DEFAULT_LENGTH, PlanOptions
 from ..options.groups import GraphOptions
 from ..planning.offers import Offer, offers
 from ..results import Choice, Choices, Placement
-from ..scheme import QuantizationConfig
 from ..sizes import format_size
-from ..targets import DEFAULT_SDK, SDKS, npu_named
+from ..sizing.memory import check_devices, device_notes, fewest_devices, fits, largest_batch, memory, preferred_counts
+from ..sizing.serving import NO_TOKENIZER, deployment_of, served_counts, written_contents
+from ..targets import DEFAULT_SDK, SDKS, Optimum, npu_named
 from ..targets.npus import USUAL_DEVICE_COUNTS
 from .plan_commands import commands_for
 from .recommendation import recommend
-from .rules import check_devices, device_notes, fewest_devices, fits, largest_batch, memory, preferred_counts, resolve
+from .rules import resolve
 
 TIGHT = 0.9  # of a device's memory
 
@@ -32,10 +34,15 @@ def _place(outline: Outline, offer: Offer | None, asked: GraphOptions, options: 
     """Without an offer, the float model as it is."""
     architecture = outline.architecture
     scheme, target = (offer.scheme, offer.target) if offer else (None, SDKS[DEFAULT_SDK])
-    most = max(n for n in preferred_counts(architecture, target) if n in USUAL_DEVICE_COUNTS)
-    devices = asked.num_devices or fewest_devices(asked, architecture, scheme, target) or most
+    counts = served_counts(asked, offer.contents, target) if offer else preferred_counts(architecture, target)
+    most = max((n for n in counts if n in USUAL_DEVICE_COUNTS), default=1)
+    devices = asked.num_devices or fewest_devices(asked, architecture, scheme, target, among=counts) or most
     check_devices(devices, architecture, target)
-    graph, _ = resolve(replace(asked, num_devices=devices), architecture, scheme=scheme, sdk=SDKS[target.sdk])
+    graph = replace(asked, num_devices=devices)
+    if offer and (obstacle := target.deployment_obstacle(offer.contents, deployment_of(graph))):
+        raise RblnQuantError(f"With {target.name} it would not be served: {obstacle}.")
+    if isinstance(target, Optimum):
+        graph, _ = resolve(graph, architecture, scheme=scheme, sdk=target)
     use = memory(graph, architecture, scheme, target)
     notes = [*(offer.notes if offer else ()), *device_notes(devices, architecture)]
     free = use["available"] - use["weights"] - use["kv_cache"]
@@ -58,11 +65,11 @@ def _place(outline: Outline, offer: Offer | None, asked: GraphOptions, options: 
 def _offers(outline: Outline, npu: str) -> tuple[list[Offer], list[str]]:
     if not outline.manifest or not outline.manifest["quantization"]:
         return offers(outline, npu)
-    scheme, target = QuantizationConfig.from_dict(outline.manifest["quantization"]), target_of(outline.manifest)
+    contents, target = written_contents(outline.manifest, outline.architecture), target_of(outline.manifest)
     target.check_model(outline.architecture, npu)
-    if obstacle := target.npu_obstacle(outline.architecture, scheme.weights):
+    if obstacle := target.npu_obstacle(contents):
         return [], [f"{outline.name} runs only in transformers or on a GPU: {obstacle}."]
-    return [Offer(scheme=scheme, target=target)], []
+    return [Offer(contents=contents, target=target, notes=tuple(target.notes(contents)))], []
 
 
 def _notes(outline: Outline, options: PlanOptions, length: int) -> list[str]:
@@ -73,6 +80,8 @@ def _notes(outline: Outline, options: PlanOptions, length: int) -> list[str]:
         notes.append(f"--max-seq-len {length} is beyond the {context} positions that the model was made for.")
     if outline.lacks_weights:
         notes.append(f"No weights are beside this config. In the commands, replace {outline.name} with the model.")
+    elif not has_tokenizer(outline.checkpoint.folder):
+        notes.append(f"{outline.name} cannot be served as it is: {NO_TOKENIZER}.")
     if outline.quantized and not outline.manifest:
         notes.append(
             f"The source is already quantized ({outline.producer.name}), and no scheme undoes that loss. "

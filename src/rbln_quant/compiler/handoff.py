@@ -7,21 +7,25 @@ from ..errors import RblnQuantError, SdkError
 from ..families import Architecture, UnsupportedModelError
 from ..families.refusals import class_in
 from ..formats.as_saved import check_loads_as_saved
-from ..formats.checkpoint import CARD, Checkpoint
+from ..formats.checkpoint import CARD, CONFIG, Checkpoint
+from ..formats.companions import has_tokenizer
 from ..formats.describe import Source, describe, identify
 from ..formats.files import local_path
 from ..formats.kept import KeptFolder
 from ..formats.manifest import COMPARISON, EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
 from ..formats.output import read_output
+from ..formats.repository import Folder
 from ..formats.staging import Staging, check_output
 from ..formats.watching import SourceWatch
 from ..options.commands import CompileOptions
 from ..options.declaration import as_flags
 from ..options.groups import GraphOptions
 from ..progress import log
-from ..results import Compilation, Manifest, Settings
+from ..results import Compilation, Manifest
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
+from ..sizing.memory import memory
+from ..sizing.serving import NO_TOKENIZER
 from ..targets import (
     COMPILED_MARKER,
     DEFAULT_SDK,
@@ -33,7 +37,7 @@ from ..targets import (
     sdk_for_version,
 )
 from .interpreter import HOW_TO_GET, Export, Interpreter
-from .rules import check_fits, check_passed_on, check_weights_fit, memory, rbln_config, resolve
+from .rules import check_fits, check_passed_on, check_weights_fit, rbln_config, resolve
 
 COMPILED_FILES = "*.rbln"
 _NOT_REPEATED = ("checkpoint", "output", "npu", "dry_run", "overwrite")  # among the flags for the next command
@@ -74,16 +78,29 @@ def _float_source(checkpoint: Checkpoint, sdk: Optimum, *, sdk_is_untried: bool)
     return None if relabelling or sdk.model_obstacle(source.architecture) else source
 
 
-def _build(architecture: Architecture, sdk: Optimum, scheme: QuantizationConfig) -> Settings | None:
-    route = sdk.route(architecture)
-    if route.name != FROM_MODEL:
-        return None
-    return {
-        "dynamic": scheme.dynamic,
-        "split": list(route.split),
-        "guard": route.guard_key,
-        "causal_full_layers": route.causal_full_layers,
-    }
+def export_for(
+    checkpoint: Checkpoint,
+    graph: GraphOptions,
+    *,
+    sdk: Optimum,
+    architecture: Architecture | None,
+    scheme: QuantizationConfig | None,
+) -> Export:
+    """`architecture` is None for a model that is passed on unchecked."""
+    route, build = sdk.route(architecture) if architecture else None, None
+    if route and route.name == FROM_MODEL and scheme:
+        build = {
+            "dynamic": scheme.dynamic,
+            "split": list(route.split),
+            "guard": route.guard_key,
+            "causal_full_layers": route.causal_full_layers,
+        }
+    return Export(
+        checkpoint=str(checkpoint.folder.path.absolute()),
+        architecture=architecture.class_name if architecture else str(class_in(checkpoint.config)),
+        options=rbln_config(graph, sdk, scheme=scheme, architecture=architecture),
+        build=build,
+    )
 
 
 def _choose_sdk(asked: str | None, interpreter: Interpreter, written_for: str | None) -> Optimum:
@@ -147,10 +164,9 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         raise SdkError(f"{interpreter.python} has no {missing}. {HOW_TO_GET} `compile --dry-run` needs {needs}.")
 
     checkpoint = checkpoint.download()
-    settings = rbln_config(graph, sdk, scheme=scheme, architecture=source.architecture if source else None)
-    build = _build(source.architecture, sdk, scheme) if source and scheme else None
-    path = str(checkpoint.folder.path.absolute())
-    export = Export(checkpoint=path, architecture=class_name, options=settings, build=build)
+    architecture = source.architecture if source else None
+    export = export_for(checkpoint, graph, sdk=sdk, architecture=architecture, scheme=scheme)
+    serving_obstacle = (written.target if written else SDKS[DEFAULT_SDK]).serving_obstacle(class_name)
     result = Compilation(
         checkpoint=checkpoint.folder.name,
         output=str(folder) if folder else None,
@@ -159,15 +175,15 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         sdk=sdk.sdk,
         sdk_version=interpreter.version,
         quantization=scheme.to_dict() if scheme else None,
-        route=FROM_MODEL if build else FROM_PRETRAINED,
-        options=settings,
+        route=FROM_MODEL if export["build"] else FROM_PRETRAINED,
+        options=export["options"],
         flags=as_flags({name: value for name, value in options.changed().items() if name not in _NOT_REPEATED}),
         memory=use,
         notes=notes,
         checked=checked,
         not_checked=["the model on an NPU"],
         logit_error=None,
-        serving_obstacle=(written.target if written else SDKS[DEFAULT_SDK]).serving_obstacle(class_name),
+        serving_obstacle=serving_obstacle or (None if has_tokenizer(checkpoint.folder) else NO_TOKENIZER),
     )
     if folder:
         _export(checkpoint, folder, interpreter=interpreter, export=export, overwrite=options.overwrite)
@@ -201,6 +217,7 @@ def _complete(folder: Path, checkpoint: Checkpoint, compiled: dict[str, object])
     origin = checkpoint.folder
     if not (folder / COMPILED_MARKER).exists() or not any(folder.rglob(COMPILED_FILES)):
         raise SdkError("The SDK finished without writing a compiled model. Check that rebel-compiler is intact.")
+    write_json(folder / CONFIG, SDKS[DEFAULT_SDK].served_config(Folder(folder, str(folder)).json(CONFIG)))
     # The vendor derives generation_config.json from config.json, losing extra EOS ids and sampling defaults.
     checkpoint.copy_companions(folder)
     for file in filter(origin.exists, (CARD, EVALUATION, COMPARISON)):

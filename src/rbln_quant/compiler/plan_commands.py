@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from ..formats.companions import has_tokenizer
 from ..formats.outline import Outline
 from ..options.declaration import as_flags
 from ..options.groups import GraphOptions, HubOptions
 from ..planning.offers import Offer
 from ..reporting.usage import argument, command, serve_command
+from ..sizing.serving import deployment_of
 from ..targets import DEFAULT_LAYOUT
 
 
@@ -30,13 +32,10 @@ def _label(offer: Offer) -> str:
     return "-".join(parts)
 
 
-def _serve(model: str, outline: Outline, offer: Offer, graph: GraphOptions) -> str:
-    sizes = {"max_model_len": graph.max_seq_len, "block_size": graph.kvcache_block_size}
-    sizes |= {"max_num_seqs": graph.batch_size, "tensor_parallel_size": graph.num_devices}
-    flags = [*offer.target.serve_flags, *offer.target.serving_flags(outline.architecture, offer.scheme)]
-    if outline.architecture.has_experts and graph.num_devices != 1:  # so that no block of an expert is split
-        flags.append("--enable-expert-parallel")
-    return serve_command(model, *flags, *as_flags(sizes))
+def _serve(model: str, outline: Outline, offer: Offer, graph: GraphOptions) -> list[str]:
+    if not outline.lacks_weights and not has_tokenizer(outline.checkpoint.folder):
+        return []
+    return [serve_command(model, *offer.target.serving_flags(offer.contents, deployment_of(graph)))]
 
 
 def commands_for(outline: Outline, offer: Offer | None, graph: GraphOptions, hub: HubOptions) -> list[str]:
@@ -48,7 +47,7 @@ def commands_for(outline: Outline, offer: Offer | None, graph: GraphOptions, hub
         commands.append(command(preset.command, model, "-o", output, *as_flags(job.changed()), *which_model))
         model, which_model, compiled = output, [], f"{output}-rbln"
     if offer and offer.target.compile_obstacle:
-        return [*commands, _serve(model, outline, offer, graph)]
+        return [*commands, *_serve(model, outline, offer, graph)]
     sizes = {name: getattr(graph, name) for name in ("npu", "max_seq_len", "batch_size", "num_devices")}
     flags = [*as_flags(sizes), *which_model]
     return [

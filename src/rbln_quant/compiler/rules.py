@@ -1,21 +1,19 @@
 """Compile options: valid defaults, every rule that the SDK or the NPU imposes, and the memory that results."""
 
-import math
 from dataclasses import replace
 
 from ..errors import RblnQuantError
 from ..families import Architecture
-from ..families.tower_settings import TowerConfig
 from ..options.declaration import flag
 from ..options.groups import EAGER, FLASH, GraphOptions
 from ..results import DeviceMemory, Settings
-from ..scheme import BITS, QuantizationConfig
+from ..scheme import QuantizationConfig
 from ..sizes import format_size
-from ..targets import DEFAULT_SDK, SDKS, Optimum, Route, Target, check_npu, npu_named
-from ..targets.npus import CHUNK_MULTIPLE, USUAL_DEVICE_COUNTS, AttentionLimits
+from ..sizing.memory import check_devices, device_notes, fits, largest_batch, memory
+from ..targets import Optimum, Route, check_npu, npu_named
+from ..targets.npus import CHUNK_MULTIPLE, AttentionLimits
 
 _ANY_MODEL = ("npu", "batch_size", "num_devices", "use_attention_mask", "max_seq_len")
-_SDK = SDKS[DEFAULT_SDK]
 
 
 def rbln_config(
@@ -40,39 +38,6 @@ def check_passed_on(options: GraphOptions, model_type: object) -> None:
         raise RblnQuantError(
             f"{unknown[0]} cannot be checked for a {model_type} model: drop it, or call the SDK yourself."
         )
-
-
-def memory(
-    options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None, target: Target = _SDK
-) -> DeviceMemory:
-    """Bytes on the first device, which holds any tower, with floats at 16 bits and without the compiler's buffers."""
-    devices = options.num_devices or 1
-    quantized, in_float = target.layer_weights(architecture)
-    tables = 1 if architecture.headless else 2
-    in_float += tables * architecture.vocabulary * architecture.hidden
-    in_float += architecture.spec.extra_values(architecture.config)
-    weights = quantized * BITS[scheme.weights if scheme else "fp16"] // 8 + 2 * in_float
-    tower = 2 * TowerConfig(architecture).weights if architecture.sees_images else 0
-    cached = 0
-    for attention in architecture.attentions:
-        positions = attention.window or options.max_seq_len or 0
-        cached += 2 * positions * math.ceil(attention.kv_heads / devices) * attention.head_dim
-    state = 2 * sum(block.state for block in architecture.blocks) // devices
-    per_sequence = cached * BITS[scheme.kv_caches if scheme else "fp16"] // 8 + state
-    return DeviceMemory(
-        weights=weights // devices + tower,
-        kv_cache=per_sequence * (options.batch_size or 1),
-        available=npu_named(options.npu).memory,
-    )
-
-
-def fits(use: DeviceMemory) -> bool:
-    return use["weights"] + use["kv_cache"] <= use["available"]
-
-
-def largest_batch(use: DeviceMemory, batch_size: int) -> int:
-    """`use` is for `batch_size` sequences."""
-    return max(0, use["available"] - use["weights"]) * batch_size // max(1, use["kv_cache"])
 
 
 def resolve(
@@ -132,53 +97,6 @@ def check_weights_fit(graph: GraphOptions, values: int) -> None:
             f"{format_size(weights)} of weights, at 16 bits, do not fit a device, which has {format_size(available)}. "
             "Raise --num-devices."
         )
-
-
-def device_counts(architecture: Architecture) -> list[int]:
-    """Those that share out the heads evenly."""
-    heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
-    return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
-
-
-def _uneven_counts(architecture: Architecture) -> list[int]:
-    """Those that suit only the KV heads. The vendor's model zoo puts 40 heads and 8 KV heads on 16 devices."""
-    heads, kv_heads = architecture.config.heads, architecture.config.kv_heads
-    return [n for n in USUAL_DEVICE_COUNTS if n < heads and heads % n and n % kv_heads == 0]
-
-
-def preferred_counts(architecture: Architecture, target: Target = _SDK) -> list[int]:
-    """Every count that may be used: first those that the vendor itself uses, and each group in rising order."""
-    counts = device_counts(architecture) + (_uneven_counts(architecture) if target.pads_heads else [])
-    return sorted(counts, key=lambda n: (n not in USUAL_DEVICE_COUNTS, n))
-
-
-def fewest_devices(
-    graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None, target: Target = _SDK
-) -> int | None:
-    """That hold the weights, and the cache for the graph's length and batch size."""
-    counts = preferred_counts(architecture, target)
-    return next((n for n in counts if fits(memory(replace(graph, num_devices=n), architecture, scheme, target))), None)
-
-
-def check_devices(devices: int, architecture: Architecture, target: Target) -> None:
-    valid, config = sorted(preferred_counts(architecture, target)), architecture.config
-    if devices not in valid:
-        raise RblnQuantError(
-            f"--num-devices {devices} cannot share out {config.heads} heads and {config.kv_heads} KV heads evenly. "
-            f"Use {', '.join(map(str, valid))}."
-        )
-
-
-def device_notes(devices: int, architecture: Architecture) -> list[str]:
-    if devices in _uneven_counts(architecture):
-        return [
-            f"{devices} devices do not divide the {architecture.config.heads} heads. The vendor's own examples do "
-            "the same, but what that costs in memory is not known."
-        ]
-    if devices not in USUAL_DEVICE_COUNTS:
-        usual = ", ".join(map(str, USUAL_DEVICE_COUNTS))
-        return [f"The vendor's own examples use only {usual} devices, so the compiler may not take {devices}."]
-    return []
 
 
 def _check_model(

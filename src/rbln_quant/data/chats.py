@@ -1,7 +1,7 @@
 """Chats as trainers keep them, as the messages that transformers' chat templates take."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +34,7 @@ class UnusableChat(Exception):
 class Chat:
     messages: list[Message]
     tools: list[Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # the template's variables, such as enable_thinking
 
 
 def plain(key: str) -> str:
@@ -216,7 +217,7 @@ def rendered(chat: Chat, tokenizer: Any, *, with_images: bool = False, prompting
     ]
     if _needs_parts(tokenizer):
         messages = _in_parts(messages)
-    settings = {"tools": chat.tools, "add_generation_prompt": prompting}
+    settings = {**chat.settings, "tools": chat.tools, "add_generation_prompt": prompting}
     if unusual:
         try:
             text = _applied(messages, tokenizer, **settings)

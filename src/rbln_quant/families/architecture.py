@@ -23,14 +23,24 @@ class Architecture:
     """The model as it is run and written: a relabelled family appears here as its equivalent.
 
     `saved_headless` says that the weights are the base class's, whatever class the config names.
-    `second_choice` asks for a relabelling's other equivalent.
+    `second_choice` asks for a relabelling's other equivalent, and `own_class` for none.
     """
 
-    def __init__(self, config: Mapping[str, Any], *, saved_headless: bool = False, second_choice: bool = False) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        *,
+        saved_headless: bool = False,
+        second_choice: bool = False,
+        own_class: bool = False,
+    ) -> None:
         family = FAMILIES.get(str(config.get("model_type")))
         if family is None:
             raise refusals.unknown_family(config)
+        if own_class and isinstance(family, Relabelling):
+            family = family.own_spec
         self.source_type = family.model_type
+        self.source_config = config
         self.headless = _is_headless(config, family, saved_headless)
         self.relabelling = family if isinstance(family, Relabelling) else None
 
@@ -117,6 +127,14 @@ class Architecture:
         """The same model for a runtime that cannot quantize routed experts: they are not among its projections."""
         changed = copy.copy(self)
         changed.blocks = [block.with_float_experts() for block in self.blocks]
+        return changed
+
+    def with_own_class(self) -> "Architecture":
+        """The same model, not relabelled. One that is stored fused is still run split, and only written fused."""
+        if not self.relabelling or not self.relabelling.own_block:
+            return self
+        changed = Architecture(self.source_config, own_class=True)
+        changed.blocks = changed.blocks[: len(self.blocks)]
         return changed
 
     def with_distinct_blocks(self) -> "Architecture":

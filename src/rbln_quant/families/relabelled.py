@@ -1,11 +1,12 @@
 """The families that are exactly a Llama, a Mistral or a Qwen2 once their tensors are renamed, split or scaled."""
 
 import math
+from dataclasses import replace
 
-from .blocks import ATTENTION, GATE, KEY, OUTPUT, QUERY, UP, VALUE, every_layers_window
+from .blocks import ATTENTION, GATE, KEY, OUTPUT, QUERY, UP, VALUE, attention, every_layers_window, gated_mlp
 from .config import DecoderConfig
 from .rope import rope_settings
-from .spec import Adjustment, Equivalent, Relabelling, Role
+from .spec import Adjustment, BlockSpec, Equivalent, Relabelling, Role
 from .text import LLAMA, MISTRAL, QWEN2, sizes
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
@@ -109,11 +110,17 @@ def _granite(config: DecoderConfig) -> Equivalent:
     return Equivalent(spec=LLAMA, change="its four multipliers are folded into the weights", adjustments=adjustments)
 
 
+def _granite_block(config: DecoderConfig, index: int) -> BlockSpec:
+    block, multiplier = LLAMA.block(config, index), config.positive("residual_multiplier")
+    return replace(block, branches=tuple(replace(branch, multiplier=multiplier) for branch in block.branches))
+
+
 GRANITE = Relabelling(
     model_type="granite",
     class_name="GraniteForCausalLM",
     defaults={**LLAMA.defaults, **dict.fromkeys(_GRANITE_MULTIPLIERS, 1.0)},
     equivalent=_granite,
+    own_block=_granite_block,
     own_keys=_GRANITE_MULTIPLIERS,
 )
 
@@ -138,6 +145,13 @@ def _seed_oss(config: DecoderConfig) -> Equivalent:
     return Equivalent(spec=QWEN2, change="no tensor changes", settings=settings)
 
 
+def _seed_oss_block(config: DecoderConfig, index: int) -> BlockSpec:
+    biased = [QUERY, KEY, VALUE] if config.get("attention_bias") else []
+    if config.get("attention_out_bias"):
+        biased.append(OUTPUT)
+    return attention(config, biased=biased) + gated_mlp(config, bias=bool(config.get("mlp_bias")))
+
+
 SEED_OSS = Relabelling(
     model_type="seed_oss",
     class_name="SeedOssForCausalLM",
@@ -146,6 +160,7 @@ SEED_OSS = Relabelling(
     | {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2},
     equivalent=_seed_oss,
     second_choice=_seed_oss_as_llama,
+    own_block=_seed_oss_block,
     own_keys=("attention_out_bias", "residual_dropout"),
 )
 

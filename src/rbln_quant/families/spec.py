@@ -296,7 +296,7 @@ class Equivalent:
 
 @dataclass(frozen=True, kw_only=True)
 class Relabelling:
-    """A family that is read, run and written as another one, since the runtime has no sound class for it."""
+    """A family that is read, run and written as another one, where the runtime has no sound class for it."""
 
     model_type: str
     class_name: str
@@ -304,7 +304,15 @@ class Relabelling:
     equivalent: Callable[[DecoderConfig], Equivalent]
     # For a model whose tokenizer the first equivalent's `forced_split` would change.
     second_choice: Callable[[DecoderConfig], Equivalent] | None = None
+    own_block: Callable[[DecoderConfig, int], BlockSpec] | None = None  # for a runtime that has the family's own class
     config_renames: Mapping[str, str] = field(default_factory=dict)
     own_keys: tuple[str, ...] = ()  # of the config, which the equivalent has no use for
     renames: Renames = ()
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # stored linears, and the ones they stack
+
+    @property
+    def own_spec(self) -> ModelSpec:
+        assert self.own_block
+        return ModelSpec(
+            model_type=self.model_type, class_name=self.class_name, defaults=self.defaults, block=self.own_block
+        )

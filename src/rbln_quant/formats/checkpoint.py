@@ -150,7 +150,7 @@ def _open_base(folder: Folder, file: str | None) -> Checkpoint:
     if folder.exists(COMPILED_MARKER):
         raise RblnQuantError(
             f"{folder.name} is already compiled (it has {COMPILED_MARKER}) and is ready to load with optimum-rbln or "
-            "vllm-rbln. To change or check it, start from the checkpoint that it was compiled from."
+            "vllm-rbln. To change, check or verify it, start from the checkpoint that it was compiled from."
         )
     if not folder.exists(CONFIG):
         raise RblnQuantError(f"{folder.where(CONFIG)} is missing. Put the model's config beside its weights.")

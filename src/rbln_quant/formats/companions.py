@@ -34,6 +34,14 @@ def companions_in(folder: Folder) -> list[str]:
     return [*(file for file in files if not file.endswith(_NEVER_COPIED)), *templates]
 
 
+def has_tokenizer(folder: Folder) -> bool:
+    return bool(_matching(folder.files, *_VOCABULARIES))
+
+
+def has_chat_template(folder: Folder) -> bool:
+    return bool(_matching(folder.files, *_TEMPLATES)) or _has_template_setting(folder)
+
+
 class Overlay(Folder):
     """A base model's folder, with an adapter's companions in place of its own. Only the base's licence stays."""
 
@@ -50,7 +58,7 @@ class Overlay(Folder):
         self._hidden: list[str] = []
         if _matching(ours, *_VOCABULARIES):
             self._hidden = _matching(theirs, *_TOKENIZER, *_TEMPLATES)
-        elif _matching(ours, *_TEMPLATES) or _has_template_setting(adapter):
+        elif has_chat_template(adapter):
             self._hidden = _matching(theirs, *_TEMPLATES)
         self.files = [file for file in self._with_ours(base.files) if "/" not in file]
 
@@ -86,4 +94,4 @@ class Overlay(Folder):
 
 
 def _has_template_setting(folder: Folder) -> bool:
-    return folder.exists(_TOKENIZER_CONFIG) and "chat_template" in folder.json(_TOKENIZER_CONFIG)
+    return folder.exists(_TOKENIZER_CONFIG) and bool(folder.json(_TOKENIZER_CONFIG).get("chat_template"))

@@ -6,6 +6,8 @@ import secrets
 import stat
 from pathlib import Path
 
+from ..errors import RblnQuantError
+
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Expand `~` as a shell does: `./~x` and `~nosuchuser` are plain names."""
@@ -22,6 +24,16 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def check_result_file(path: Path, first_key: str) -> None:
+    """Refuse, before the work, a place for a JSON result that is missing, or that holds something else."""
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK) or path.is_dir():
+        raise RblnQuantError(f"{path} cannot be written. Name a file in a folder that you can write to.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if f'"{first_key}"'.encode() not in file.read(64):
+                raise RblnQuantError(f"{path} exists, and this command did not write it. Choose another name.")
 
 
 def write_whole(path: Path, text: str) -> None:

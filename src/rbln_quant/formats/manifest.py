@@ -6,6 +6,7 @@ from typing import cast
 
 from ..errors import RblnQuantError
 from ..results import Manifest
+from ..scheme import Grid
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target_for
 from .files import write_whole
 from .repository import Folder
@@ -14,6 +15,8 @@ from .typed_json import misfit
 MANIFEST = "rbln_quant.json"
 EVALUATION = "rbln_quant_evaluation.json"
 COMPARISON = "rbln_quant_comparison.json"
+VERIFICATION = "rbln_quant_verification.json"
+SAVED_RESULTS = (EVALUATION, COMPARISON, VERIFICATION)
 FORMAT_VERSION = 1
 
 _FIELDS = {"source": dict, "recipe": dict, "layers": dict, "notes": list, "quantization": dict | None}
@@ -55,6 +58,12 @@ def local_manifest(path: Path) -> Manifest | None:
 def target_of(manifest: Manifest) -> Target:
     recipe = manifest["recipe"]
     return target_for(str(recipe.get("sdk", DEFAULT_SDK)), recipe.get("layout", DEFAULT_LAYOUT))
+
+
+def grid_of(manifest: Manifest) -> Grid:
+    target, weights = target_of(manifest), manifest["quantization"]["weights"]
+    grids = [*target.carrying_grids, target.rounding_grid(weights)]
+    return next((grid for grid in grids if grid and str(grid) == manifest.get("weights")), Grid(weights))
 
 
 def write_json(path: Path, value: object) -> None:

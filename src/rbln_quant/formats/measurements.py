@@ -3,9 +3,9 @@
 from typing import Any, cast
 
 from ..errors import RblnQuantError
-from ..results import Comparison, Evaluation
+from ..results import Comparison, Evaluation, Verified
 from ..scheme import QuantizationConfig
-from .manifest import EVALUATION
+from .manifest import EVALUATION, VERIFICATION
 from .repository import Folder
 from .typed_json import misfit
 
@@ -74,3 +74,15 @@ def read_comparison(folder: Folder, file: str) -> Comparison:
             "Run that again, with --save or --json."
         )
     return comparison
+
+
+def read_verification(folder: Folder) -> Verified | None:
+    if not folder.exists(VERIFICATION):
+        return None
+    verified = cast(Verified, folder.json(VERIFICATION))
+    if fault := misfit(verified, Verified):
+        raise RblnQuantError(
+            f"{folder.where(VERIFICATION)} is not a result of `rbln-quant verify`: {fault}. "
+            "Run that again with --save, or remove the file."
+        )
+    return verified

@@ -63,7 +63,14 @@ class Outline:
             StoredBlock({name: linear(spec) for name, spec in block.linears.items()}, vectors={}, kv=[])
             for block in architecture.blocks
         ]
-        return Source(self.checkpoint, Unquantized({}), architecture, final_norm=_UNREAD, blocks=blocks)
+        return Source(
+            self.checkpoint,
+            Unquantized({}),
+            architecture,
+            final_norm=_UNREAD,
+            blocks=blocks,
+            tied_head=architecture.tied,
+        )
 
 
 def _check_folder(folder: Folder, file: str) -> None:

@@ -1,12 +1,13 @@
 """An output folder's files, tensor names, dtypes and shapes, known in full before anything is computed."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import RblnQuantError
-from ..families import Shape
+from ..families import Adjustment, Shape
 from ..results import Manifest
 from ..scheme import BITS, CARRIED, FITTED, FLOAT, Grid, QuantizationConfig, Treatment
 from ..targets import Target
@@ -14,7 +15,7 @@ from ..targets.base import Contents, ProjectionKeys
 from . import scales
 from .describe import Linear, Source
 from .header import TensorInfo
-from .manifest import MANIFEST, target_of
+from .manifest import MANIFEST, grid_of, target_of
 from .producers import without_settings
 from .stored import Inputs
 
@@ -26,10 +27,24 @@ def float_config(source: Source) -> dict[str, Any]:
 
 
 def as_target_takes(source: Source, target: Target) -> Source:
-    """Routed experts count as projections only for a runtime that can quantize them."""
-    if target.quantizes_experts or not source.architecture.has_experts:
-        return source
-    return replace(source, architecture=source.architecture.with_float_experts())
+    architecture = target.takes(source.architecture)
+    if architecture.relabelling is source.architecture.relabelling:
+        return replace(source, architecture=architecture)
+
+    def as_stored(linears: dict[str, Linear]) -> dict[str, Linear]:
+        return {name: replace(linear, adjustment=Adjustment()) for name, linear in linears.items()}
+
+    blocks = [replace(block, linears=as_stored(block.linears)) for block in source.blocks]
+    return replace(source, architecture=architecture, blocks=blocks, tables=as_stored(source.tables))
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a linear is written: by itself, or as some rows of a fused one."""
+
+    name: str
+    shape: Shape
+    first_row: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +62,41 @@ class Output:
     def contents(self) -> Contents:
         source, head = self.source, self.source.architecture.names.head
         in_float = [head] if head else []
-        in_float += [name for name, treatment in self.treatments.items() if treatment == FLOAT]
-        for index, spec in enumerate(source.architecture.blocks):
-            in_float += [self.written_name(index, name) for name in spec.float_linears]
+        blocks, names = list(enumerate(source.architecture.blocks)), source.architecture.names
+        for index, spec in blocks:
+            left = [name for name in spec.projections if self.treatments[names.in_block(index, name)] == FLOAT]
+            in_float += dict.fromkeys(self.place(index, name).name for name in left)
+        in_float += [self.place(index, name).name for index, spec in blocks for name in spec.float_linears]
         for name, tensor in source.passed_through.items():
             if name.endswith(".weight") and len(tensor.shape) == 2:
                 in_float.append(name.removesuffix(".weight"))
-        return Contents(architecture=source.architecture, scheme=self.scheme, grid=self.grid, in_float=tuple(in_float))
+        return Contents(source.architecture, self.scheme, self.grid, in_float=tuple(in_float), tied=self.tied)
+
+    @cached_property
+    def tied(self) -> bool:
+        """Whether the head is still the embedding, and the runtime needs no copy of it."""
+        source, names = self.source, self.source.architecture.names
+        is_same = source.tied_head and source.tables.get(str(names.head)) == source.tables.get(names.embedding)
+        return self.target.keeps_ties and is_same and not self.transformed
+
+    @cached_property
+    def fused(self) -> Mapping[str, tuple[str, ...]]:
+        """The linears that are fused again for the family's own class, unless a block of scales would span two."""
+        architecture, height = self.source.architecture, self.grid.block_size[0] if self.grid.block_size else 1
+        parts = [architecture.blocks[0].linears[part] for parts in architecture.fused.values() for part in parts[:-1]]
+        is_whole = all(part.shape[0] % height == 0 for part in parts)
+        return architecture.fused if is_whole and self.target.keeps_class(architecture) else {}
+
+    @property
+    def is_relabelled(self) -> bool:
+        return bool(self.source.architecture.relabelling) and not self.fused
+
+    @property
+    def class_name(self) -> str:
+        architecture = self.source.architecture
+        return (
+            architecture.relabelling.class_name if architecture.relabelling and self.fused else architecture.class_name
+        )
 
     @property
     def embedding_shard(self) -> int:
@@ -66,13 +109,18 @@ class Output:
     def file(self, shard: int) -> str:
         return f"model-{shard + 1:05d}-of-{self.shards:05d}.safetensors"
 
-    def written_name(self, index: int, name: str) -> str:
-        """A linear's full name in the output. Beside stacked experts, the router has transformers' name as they do."""
+    def place(self, index: int, name: str) -> Place:
+        """Beside stacked experts, the router has transformers' name as they do."""
         architecture = self.source.architecture
-        experts = architecture.blocks[index].experts
-        if experts and name == experts.router and not self.target.quantizes_experts:
-            name = experts.router_module
-        return architecture.names.in_block(index, name)
+        linears, experts = architecture.blocks[index].linears, architecture.blocks[index].experts
+        for whole, parts in self.fused.items():
+            if name in parts:
+                heights = [linears[part].shape[0] for part in parts]
+                shape, first_row = (sum(heights), linears[name].shape[1]), sum(heights[: parts.index(name)])
+                return Place(architecture.names.in_block(index, whole), shape, first_row)
+        is_router = experts and name == experts.router and not self.target.quantizes_experts
+        written = experts.router_module if experts and is_router else name
+        return Place(architecture.names.in_block(index, written), linears[name].shape)
 
     def stacked(self, index: int) -> frozenset[str]:
         """A block's linears that are written as parts of its stacks of float experts."""
@@ -88,19 +136,22 @@ class Output:
         if shard == self.embedding_shard:
             return self._float_weight(names.embedding, source.tables[names.embedding])
         tensors: Tensors = {f"{names.final_norm}.weight": ("F32", source.final_norm.shape)}
-        if names.head:
+        if names.head and not self.tied:
             tensors |= self._float_weight(names.head, source.tables[names.head])
         for name, tensor in source.passed_through.items():
             tensors[name] = ("F32" if name in self.transformed else tensor.dtype, tensor.shape)
         return tensors
 
-    def _float_weight(self, name: str, linear: Linear) -> Tensors:
+    def _float_dtype(self, name: str, linear: Linear) -> str:
         dtype = self.target.float_dtype or linear.storage.codes.tensor.dtype
         if linear.quantized or linear.pre_scale or linear.lora or linear.adjustment.gain != 1 or dtype == "F64":
             dtype = "F32"
         if dtype == "F16" and name in self.transformed:  # it may leave that range
             dtype = "F32"
-        return {f"{name}.weight": (dtype, linear.shape)}
+        return dtype
+
+    def _float_weight(self, name: str, linear: Linear) -> Tensors:
+        return {f"{name}.weight": (self._float_dtype(name, linear), linear.shape)}
 
     def _block_tensors(self, index: int) -> Tensors:
         block, architecture = self.source.blocks[index], self.source.architecture
@@ -112,13 +163,13 @@ class Output:
         for name, linear in block.linears.items():
             if name in self.stacked(index):
                 continue
-            full_name = self.written_name(index, name)
+            place = self.place(index, name)
             if name in rescaled:
-                tensors[f"{full_name}.weight"] = ("F32", linear.shape)
-            elif self.treatments.get(full_name, FLOAT) == FLOAT:
-                tensors |= self._float_weight(full_name, linear)
+                tensors[f"{place.name}.weight"] = ("F32", place.shape)
+            elif self.treatments.get(names.in_block(index, name), FLOAT) == FLOAT:
+                tensors[f"{place.name}.weight"] = (self._float_dtype(place.name, linear), place.shape)
             else:
-                tensors |= self._quantized_weight(full_name, linear.shape)
+                tensors |= self._quantized_weight(place.name, place.shape)
         if attention and self.scheme.kv_caches == "fp8":
             for key in self.target.cache_keys(names.in_block(index, attention.module)):
                 tensors[key] = ("F32", self.target.scalar_shape)
@@ -137,7 +188,7 @@ class Output:
         experts = architecture.blocks[index].experts
         if not experts or not self.stacked(index):
             return {}
-        dtypes = {dtype for name in experts.linears for dtype, _ in self._float_weight(name, linears[name]).values()}
+        dtypes = {self._float_dtype(name, linears[name]) for name in experts.linears}
         dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
         count, (width, hidden) = len(experts.routed), linears[experts.linears[0]].shape
         entries, exits = (architecture.names.in_block(index, name) for name in experts.stacks_in_transformers)
@@ -168,6 +219,11 @@ class Output:
 
     def config(self) -> dict[str, Any]:
         config, entries = float_config(self.source), self.target.config_entries(self.contents)
+        if self.fused:
+            config |= {"model_type": self.source.architecture.source_type, "architectures": [self.class_name]}
+        if self.tied:
+            for settings in (config, config.get(str(self.source.architecture.config_key), {})):
+                settings["tie_word_embeddings"] = True
         for key, entry in entries.items():
             is_nested = isinstance(entry, dict) and isinstance(config.get(key), dict)
             config[key] = entry | config[key] if is_nested else entry
@@ -179,12 +235,10 @@ def read_output(source: Source, manifest: Manifest) -> Output:
     checkpoint, target = source.checkpoint, target_of(manifest)
     source = as_target_takes(source, target)
     scheme = QuantizationConfig.from_dict(manifest["quantization"])
-    grids = [*target.carrying_grids, target.rounding_grid(scheme.weights)]
-    grid = next((grid for grid in grids if grid and str(grid) == manifest.get("weights")), Grid(scheme.weights))
     treatments: dict[str, Treatment] = {
         name: CARRIED if linear.quantized else FLOAT for name, linear in source.projections()
     }
-    output = Output(source=source, target=target, scheme=scheme, grid=grid, treatments=treatments)
+    output = Output(source=source, target=target, scheme=scheme, grid=grid_of(manifest), treatments=treatments)
     if not _is_as_described(output):
         raise RblnQuantError(
             f"{checkpoint.folder.where(MANIFEST)} does not describe the tensors and config beside it. "

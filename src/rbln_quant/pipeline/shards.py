@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..calibrate.transforms import OuterMaps
 from ..formats.decode import tiles
-from ..formats.output import Output
+from ..formats.output import Output, Place
 from ..formats.reader import finite
 from ..formats.towers import read_passed
 from ..formats.writer import ShardWriter
@@ -48,7 +48,7 @@ def _tile_pool() -> Iterator[Executor]:
 
 
 def _write_floats(
-    writer: ShardWriter, pool: Executor, *, name: str, weight: StoredWeight, row_map: Tensor | None = None
+    writer: ShardWriter, pool: Executor, *, place: Place, weight: StoredWeight, row_map: Tensor | None = None
 ) -> None:
     """A matrix that stays in float. If nothing changes its rows they are checked and copied without being decoded."""
     reader = RowReader(weight)
@@ -61,7 +61,8 @@ def _write_floats(
             values = finite(values, weight.linear.storage.codes.tensor)
         else:
             values = reader.floats(rows)
-        writer.put(f"{name}.weight", values if row_map is None else product(values, row_map), rows.start)
+        values = values if row_map is None else product(values, row_map)
+        writer.put(f"{place.name}.weight", values, place.first_row + rows.start)
 
     list(pool.map(write_tile, tiles(reader.shape)))
 
@@ -93,10 +94,12 @@ def _write_stacks(writer: ShardWriter, pool: Executor, block: Block) -> None:
 
 def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: Block, name: str) -> None:
     grid, projection, shape = output.grid, block.projections[name], block.spec.linears[name].shape
-    keys = output.keys(block.full_name(name), shape)
+    place = output.place(block.index, name)
+    keys = output.keys(place.name, place.shape)
 
     def write_codes(codes: Tensor, first_row: int) -> None:
-        writer.put(keys.codes, pack(codes, BITS[grid.dtype]) if keys.unpacked_shape else codes, first_row)
+        stored = pack(codes, BITS[grid.dtype]) if keys.unpacked_shape else codes
+        writer.put(keys.codes, stored, place.first_row + first_row)
 
     if isinstance(projection.weight, QuantizedWeight):
         write_codes(projection.weight.codes, 0)
@@ -119,9 +122,9 @@ def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: 
     if not torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)]):
         raise AssertionError(f"the scales of {keys.codes} are not {grid}")
     for key in keys.scales:
-        writer.put(key, scale[::height])
-    if keys.unpacked_shape:
-        writer.put(keys.unpacked_shape, torch.tensor(shape))
+        writer.put(key, scale[::height], place.first_row // height)
+    if keys.unpacked_shape and not place.first_row:
+        writer.put(keys.unpacked_shape, torch.tensor(place.shape))
     if projection.input_scale is not None:
         writer.put(keys.input_scale, torch.tensor(projection.input_scale))
 
@@ -161,13 +164,13 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
         for name, projection in block.projections.items():
             if name in plan.output.stacked(block.index):
                 continue
-            written = plan.output.written_name(block.index, name)
+            place = plan.output.place(block.index, name)
             if projection.treatment != FLOAT:
                 _write_codes(writer, pool, output=plan.output, block=block, name=name)
             elif isinstance(projection.weight, StoredWeight):
-                _write_floats(writer, pool, name=written, weight=projection.weight)
+                _write_floats(writer, pool, place=place, weight=projection.weight)
             else:
-                writer.put(f"{written}.weight", block.floats(name))
+                writer.put(f"{place.name}.weight", block.floats(name), place.first_row)
     for name, vector in block.vectors.items():
         writer.put(block.full_name(name), vector)
     if block.kv_scales and block.spec.attention:
@@ -185,9 +188,10 @@ def write_outer_shard(writer: ShardWriter, output: Output, shard: int, maps: Out
     """The embedding's shard, or the last one."""
     source, spec, names = output.source, output.source.architecture.spec, output.source.architecture.names
     table, row_map = (names.embedding, maps.rotation) if shard == output.embedding_shard else (names.head, maps.head)
-    if table:
+    if table and not (table == names.head and output.tied):
+        weight = stored_weight(source, source.tables[table])
         with _tile_pool() as pool:
-            _write_floats(writer, pool, name=table, weight=stored_weight(source, source.tables[table]), row_map=row_map)
+            _write_floats(writer, pool, place=Place(table, weight.linear.shape), weight=weight, row_map=row_map)
     if shard == output.embedding_shard:
         return
 

@@ -60,6 +60,6 @@ def _changes(plan: Plan) -> list[str]:
     folds_pre_scales = any(linear.pre_scale and name not in plan.multiplied for name, linear in source.projections())
     if folds_inputs or folds_pre_scales or any(isinstance(step, _RESCALINGS) for step in plan.steps):
         changes.append("rescaled")
-    if source.architecture.relabelling:
+    if plan.output.is_relabelled:
         changes.append("relabelled")
     return changes

@@ -8,7 +8,7 @@ from ..errors import some
 from ..formats import scales
 from ..formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..formats.checkpoint import CARD, CONFIG, INDEX
-from ..formats.manifest import COMPARISON, EVALUATION, MANIFEST
+from ..formats.manifest import MANIFEST, SAVED_RESULTS
 from ..formats.producers import SETTINGS_FILES
 from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
 from ..results import AttentionHarm
@@ -42,6 +42,7 @@ def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator
 
 
 def plan_notes(plan: Plan) -> Iterator[str]:
+    yield from _serving_notes(plan)
     yield from _source_notes(plan)
     yield from plan.source.producer.notes()
     yield from fine_tune_notes(plan)
@@ -55,15 +56,33 @@ def plan_notes(plan: Plan) -> Iterator[str]:
     yield from _dropped_notes(plan)
 
 
+def _serving_notes(plan: Plan) -> Iterator[str]:
+    if obstacle := plan.serving["npu_obstacle"]:
+        yield f"This folder runs only in transformers or on a GPU, and not on an NPU: {obstacle}."
+    elif obstacle := plan.serving["serving_obstacle"]:
+        yield f"This folder cannot be served as it is: {obstacle}."
+    grouped = (
+        linear.storage.block_size[1] < linear.shape[1]
+        for _, linear in plan.source.projections()
+        if linear.storage.is_int
+    )
+    if plan.options.npu and plan.output.target.packs_integers and not plan.grid.group_size and any(grouped):
+        yield (
+            "The source's groups are not kept for an NPU, since the vendor's own tests expect groups not to compile. "
+            "`convert` without --npu keeps those that it can, and `quantize --group-size` makes them."
+        )
+
+
 def _source_notes(plan: Plan) -> Iterator[str]:
     source, architecture = plan.source, plan.source.architecture
     if source.producer.format != "float" and not source.producer.settings:
         yield "There is no quantization config: the format was read from the tensors' names, dtypes and shapes."
     if source.producer.settings and not source.quantized:
         yield "The config describes quantization, but every projection is stored in float."
-    if source.tied_head:
-        yield f"The tied {architecture.names.head} is written out as its own tensor, since the SDK never ties it."
-    elif architecture.tied and not architecture.headless:
+    if source.tied_head and not plan.output.tied:
+        why = "it is no longer the embedding" if plan.output.target.keeps_ties else "the SDK never ties it"
+        yield f"The tied {architecture.names.head} is written out as its own tensor, since {why}."
+    elif architecture.tied and not source.tied_head and not architecture.headless:
         head = architecture.names.head
         yield f"The config ties the embeddings, but the checkpoint has its own {head}.weight, which is used."
     if decoded := [name for name, linear in [*source.tables.items(), *source.float_linears()] if linear.quantized]:
@@ -73,7 +92,7 @@ def _source_notes(plan: Plan) -> Iterator[str]:
             f"The producer quantized {some(decoded)}, outside the decoder's layers. They are decoded to float32, "
             "which keeps their rounding error, and their inputs are no longer quantized."
         )
-    if relabelling := architecture.relabelling:
+    if plan.output.is_relabelled and (relabelling := architecture.relabelling):
         yield f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}."
     for key, value in architecture.corrections.items():
         shown = f"a list of {len(value)}" if isinstance(value, list) else json.dumps(value)
@@ -178,8 +197,8 @@ def _dropped_notes(plan: Plan) -> Iterator[str]:
         yield f"Ignored, as the index does not name them: {some(checkpoint.unindexed)}."
     if "auto_map" in checkpoint.config:
         yield "auto_map is removed from config.json: transformers' own model code is used, never the checkpoint's."
-    used = {CONFIG, INDEX, CARD, MANIFEST, EVALUATION, *SETTINGS_FILES, *checkpoint.companions, *checkpoint.shards}
-    used |= {COMPARISON, ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+    used = {CONFIG, INDEX, CARD, MANIFEST, *SETTINGS_FILES, *checkpoint.companions, *checkpoint.shards}
+    used |= {*SAVED_RESULTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if left := [file for file in checkpoint.folder.files if file not in used and not file.startswith(".")]:
         yield f"Files not copied: {some(left, 6)}."
 

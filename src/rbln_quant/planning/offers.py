@@ -8,17 +8,21 @@ from ..errors import RblnQuantError
 from ..formats.outline import Outline
 from ..options.groups import JobOptions
 from ..scheme import KV_CACHES, WEIGHTS, QuantizationConfig, eight_bit_activations
-from ..targets import EXPERTS_LAYOUT, Target, npu_named
+from ..targets import EXPERTS_LAYOUT, Contents, Target, npu_named
 from .planner import decide
 from .presets import CONVERT, QUANTIZE, Preset
 
 
 @dataclass(frozen=True, kw_only=True)
 class Offer:
-    scheme: QuantizationConfig
+    contents: Contents
     target: Target
     job: tuple[Preset, JobOptions] | None = None  # None if the source is ready as it is
     notes: tuple[str, ...] = ()
+
+    @property
+    def scheme(self) -> QuantizationConfig:
+        return self.contents.scheme
 
 
 def _jobs(outline: Outline, npu: str) -> Iterator[tuple[Preset, JobOptions]]:
@@ -60,9 +64,9 @@ def offers(outline: Outline, npu: str) -> tuple[list[Offer], list[str]]:
             refusals.append(str(error))
             continue
         target = plan.output.target
-        if obstacle := target.npu_obstacle(outline.architecture, plan.scheme.weights):
+        contents = replace(plan.output.contents, architecture=outline.architecture)
+        if obstacle := target.npu_obstacle(contents):
             refusals.append(f"With {target.name} it would run only on a GPU: {obstacle}.")
             continue
-        notes = target.notes(replace(plan.output.contents, architecture=outline.architecture))
-        found.append(Offer(scheme=plan.scheme, target=target, job=(preset, job), notes=tuple(notes)))
+        found.append(Offer(contents=contents, target=target, job=(preset, job), notes=tuple(target.notes(contents))))
     return sorted(found, key=lambda offer: _rank(offer, outline)), list(dict.fromkeys(refusals))

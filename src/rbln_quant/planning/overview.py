@@ -12,9 +12,9 @@ from ..formats.manifest import read_manifest
 from ..options.declaration import as_flags
 from ..options.groups import JobOptions
 from ..results import Conversion, Inspection, StoredScheme
-from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT, target_for
+from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT
 from .notes import weight_notes
-from .planner import make_plan
+from .planner import decide, make_plan
 from .presets import CONVERT, QUANTIZE
 
 
@@ -64,12 +64,16 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
     return result
 
 
+def _experts_obstacle(source: Source) -> str | None:
+    return decide(source, QUANTIZE, JobOptions(weights="fp8", layout=EXPERTS_LAYOUT)).serving["npu_obstacle"]
+
+
 def _suggest_quantizing(result: Inspection, source: Source, options: JobOptions) -> None:
     """The first options with which `quantize` would take a float model, or else why it would not."""
     layouts, dtypes = [options.layout], ["int8", "fp8", "int4"]
     if source.architecture.has_experts and options.sdk == DEFAULT_SDK:
         layouts.append(EXPERTS_LAYOUT)
-        if not target_for(options.sdk, EXPERTS_LAYOUT).npu_obstacle(source.architecture, "fp8"):
+        if not _experts_obstacle(source):
             layouts, dtypes = layouts[::-1], ["fp8", "int8", "int4"]  # the only quantized experts that an NPU runs
     weights = [options.weights] if options.weights else dtypes
     refusals = []

@@ -1,6 +1,7 @@
 """The plan: what will be written, and the steps that lead there."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from ..families import BlockSpec, Feed
@@ -8,8 +9,9 @@ from ..formats.describe import Source
 from ..formats.output import Output
 from ..options.declaration import as_tuple, declared
 from ..options.groups import JobOptions
-from ..results import Settings
+from ..results import Serving, Settings
 from ..scheme import Grid, QuantizationConfig
+from ..sizing.serving import serving
 from .presets import Preset
 from .steps import FoldInputScales, Step
 
@@ -38,6 +40,10 @@ class Plan:
     @property
     def grid(self) -> Grid:
         return self.output.grid
+
+    @cached_property
+    def serving(self) -> Serving:
+        return serving(self.output.contents, self.output.target, self.source.checkpoint.folder)
 
     @property
     def needs_data(self) -> bool:

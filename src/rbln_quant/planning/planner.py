@@ -1,5 +1,6 @@
 """From a described source and what was asked for to a plan."""
 
+import itertools
 from dataclasses import replace
 
 from ..errors import RblnQuantError
@@ -8,7 +9,7 @@ from ..formats.describe import Source
 from ..formats.output import Output, as_target_takes
 from ..options.groups import JobOptions
 from ..scheme import CARRIED, FITTED, ROUNDED, eight_bit_activations
-from ..targets import check_npu, npu_named, target_for
+from ..targets import LAYOUTS, check_npu, npu_named, target_for
 from .activations import SchemeChooser
 from .methods import choose_steps
 from .notes import plan_notes
@@ -21,13 +22,32 @@ from .weights import check_experts, choose_grid, choose_treatments, unfoldable_p
 
 def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     """Headers and configs decide nearly everything. A local source's scales are read and checked as well."""
-    plan = decide(source, preset, options)
+    given, plan = source, decide(source, preset, options)
     source = plan.source
+    if options.npu and (obstacle := plan.serving["npu_obstacle"]):
+        raise RblnQuantError(f"This would not be served on {options.npu}: {obstacle}. {_what_would_serve(plan, given)}")
     if source.checkpoint.local:
         scales.check_stray_biases(source)
         scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
         source.checkpoint.check_companions()
     return replace(plan, notes=(*plan.notes, *plan_notes(plan)))
+
+
+def _what_would_serve(plan: Plan, source: Source) -> str:
+    """The nearest job that runs on the same NPU."""
+    asked, runs_only = replace(plan.options, group_size=None), None
+    for layout, weights in itertools.product(LAYOUTS[::-1], dict.fromkeys([plan.scheme.weights, "int8", "fp8"])):
+        try:
+            other = decide(source, plan.preset, replace(asked, layout=layout, weights=weights))
+        except RblnQuantError:
+            continue
+        if other.serving["npu_obstacle"]:
+            continue
+        flags = f"--weights {weights} --layout {layout}{' and no --group-size' if plan.options.group_size else ''}"
+        if not other.output.target.serving_obstacle(other.output.class_name):
+            return f"Use {flags}, which is served."
+        runs_only = runs_only or f"Use {flags}, which runs in optimum-rbln, though not in a server."
+    return runs_only or "Nothing made from this source runs there. Drop --npu, for transformers or a GPU."
 
 
 def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
@@ -68,6 +88,8 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
         measures_inputs=chooser.measures(options.activations),
         measures_cache=chooser.measures(options.kv_cache),
     )
+    if target.needs_tie(source.architecture):
+        steps = tuple(step for step in steps if not isinstance(step, FitHead))
     output = Output(
         source=source,
         target=target,

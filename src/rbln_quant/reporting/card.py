@@ -7,13 +7,15 @@ from pathlib import Path
 from ..formats.checkpoint import CARD
 from ..formats.files import write_whole
 from ..formats.manifest import target_of
+from ..formats.repository import Folder
 from ..results import MIXED_WITH, Evaluation, Manifest, Measures
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
+from ..sizing.serving import with_current_serving
 from ..targets import FROM_MODEL
 from . import history
 from .summaries import error_references
-from .usage import next_command, serve_command
+from .usage import next_commands, serve_command
 from .verdict import judge
 
 
@@ -105,22 +107,22 @@ def _route(manifest: Manifest) -> str:
     return ""
 
 
-def _use(manifest: Manifest) -> str:
-    lines = [next_command("MODEL", manifest)]
-    if obstacle := manifest.get("npu_obstacle"):
-        lines.append(f"# This runs only in transformers or on a GPU: {' '.join(obstacle.split()).rstrip('.')}.")
-    elif flags := target_of(manifest).serve_flags:
-        lines[0] += f"    # on a GPU, leave out {flags[0]}"
-    elif obstacle := target_of(manifest).serving_obstacle(manifest.get("architecture", "")):
-        lines.append(f"# Load MODEL-rbln with optimum-rbln: {obstacle}.")
-    else:
+def _use(manifest: Manifest) -> Iterator[str]:
+    lines, obstacle = next_commands("MODEL", manifest), manifest.get("serving_obstacle")
+    if not obstacle and not target_of(manifest).compile_obstacle:
         lines.append(serve_command("MODEL-rbln"))
-    return "MODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest)
+    if lines:
+        yield "MODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest)
+    if manifest.get("npu_obstacle"):
+        yield f"This runs only in transformers or on a GPU: {_text(obstacle)}."
+    elif obstacle:
+        yield f"It cannot be served as it is: {_text(obstacle)}."
 
 
 def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None = None) -> None:
     import yaml
 
+    manifest = with_current_serving(manifest, Folder(folder, str(folder)))
     original, scheme = history.original_of(manifest), QuantizationConfig.from_dict(manifest["quantization"])
     base = original["base_model"]
     front: dict[str, object] = {"base_model": base, "base_model_relation": "quantized"} if base else {}
@@ -134,7 +136,7 @@ def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None =
         f"{_text(history.original_words(manifest, history.public_name))}. It has {scheme} "
         f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(history.licence_words(manifest))}. "
         "rbln-quant has not run this model on an NPU.",
-        *("## Use", _use(manifest)),
+        *("## Use", *_use(manifest)),
         *("## Quality", *_quality(manifest, evaluation)),
         *("## History", *_history(manifest)),
         *("## Notes", "\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),

@@ -45,12 +45,12 @@ def _route_inferences(sdk: Optimum, architecture: Architecture) -> Iterator[str]
 def unverified(manifest: Manifest, architecture: Architecture | None) -> Iterator[str]:
     """Those rows of docs/verification.md that bear on this output."""
     scheme, target = QuantizationConfig.from_dict(manifest["quantization"]), target_of(manifest)
-    yield "The NPU computes in 16 bits, and the simulator in 32. Speed and serving were not measured."
+    yield "The NPU computes in 16 bits, and the simulator in 32. Only `rbln-quant verify` measures a server."
     if obstacle := manifest.get("npu_obstacle"):
         yield f"This folder cannot run on an NPU at all: {obstacle}."
         return
     if target.compile_obstacle:
-        yield "vllm-rbln compiles this layout itself, and that has not been tried."
+        yield "vllm-rbln compiles this layout itself. Its Python runs the layout on a CPU, but no compiler has seen it."
     elif "compiled" not in manifest:
         skipped = ", and the vendor's own fp8 test is skipped" if scheme.weights == "fp8" else ""
         yield f"The vendor's closed compiler has not seen this folder{skipped}."

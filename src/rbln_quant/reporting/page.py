@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 
 from ..families import Architecture
 from ..formats.manifest import target_of
-from ..results import Comparison, Evaluation, Manifest
+from ..results import Comparison, Evaluation, Manifest, Verified
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
 from . import history
 from .charts import error_map, range_charts
 from .hardware import Fit, unverified
+from .hardware_checks import speed_words
 from .plot import size_against_kl
 from .summaries import error_references
-from .usage import evaluate_command, next_command
+from .usage import evaluate_command, next_commands
 from .verdict import COSINE_LIMITS, KL_LIMITS, Verdict
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Page:
     verdict: Verdict
     fits: list[Fit]
     comparison: Comparison | None
+    verification: Verified | None
     candidate: str | None  # this folder's name in the comparison
 
 
@@ -87,6 +89,7 @@ def _template() -> "Template":
     )
     environment.filters |= {
         "size": format_size,
+        "speed": speed_words,
         "percent": "{:.2%}".format,
         "share": "{:.1%}".format,
         "count": "{:,}".format,
@@ -115,5 +118,5 @@ def render(page: Page) -> str:
         limits=KL_LIMITS,
         cosine_limits=COSINE_LIMITS,
         evaluate_command=evaluate_command(page.name, manifest),
-        next_command=next_command(page.name, manifest),
+        next_commands=next_commands(page.name, manifest),
     )

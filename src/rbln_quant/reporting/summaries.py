@@ -9,7 +9,7 @@ from ..scheme import Quantization, QuantizationConfig
 from ..sizes import format_size
 from ..targets import FROM_MODEL
 from . import history
-from .usage import argument, command, compile_command, evaluate_command, next_command, serve_command
+from .usage import argument, command, compile_command, evaluate_command, next_commands, serve_command, verify_command
 
 
 def row(label: str, value: object) -> str:
@@ -82,7 +82,7 @@ def written(result: Written) -> Iterator[str]:
         yield ""
         yield "The optimum-rbln call that compiles it:"
         yield from (f"  {line}" for line in result["export_call"].split("\n"))
-    yield from next_lines(evaluate_command(output, result), next_command(output, result))
+    yield from next_lines(evaluate_command(output, result), *next_commands(output, result))
 
 
 def error_references(manifest: Manifest) -> list[str]:
@@ -198,9 +198,9 @@ def compiled(result: Compilation) -> Iterator[str]:
     else:
         yield f"Wrote {result['output']}."
         if result["serving_obstacle"]:
-            yield f"Load it with optimum-rbln's from_pretrained: {result['serving_obstacle']}."
+            yield f"Load it with optimum-rbln. It cannot be served as it is: {result['serving_obstacle']}."
         else:
-            yield from next_lines(serve_command(str(result["output"])))
+            yield from next_lines(serve_command(str(result["output"])), verify_command(result["checkpoint"]))
 
 
 def reported(result: Report) -> Iterator[str]:

@@ -52,14 +52,24 @@ def serve_command(folder: str, *flags: str) -> str:
     return shlex.join(["vllm", "serve", argument(folder), *flags])
 
 
-def next_command(folder: str, manifest: Manifest) -> str:
-    """What takes an output towards the NPU, or to a GPU if no NPU can run it."""
-    target, flags = target_of(manifest), manifest.get("serving_flags", [])
-    if manifest.get("npu_obstacle"):
-        return serve_command(folder, *flags) + "    # on a GPU"
-    if target.compile_obstacle:
-        return serve_command(folder, *target.serve_flags, *flags)
-    return compile_command(folder, npu_of(manifest))
+def verify_command(folder: str) -> str:
+    return command("verify", argument(folder), "--url", "http://localhost:8000") + "    # once the server is up"
+
+
+def bench_command(url: str, model: str, folder: str, max_length: int) -> str:
+    """A load test with random tokens. `model` is the server's word, so it is joined to its flag."""
+    lengths = ["--random-input-len", min(1024, max_length // 2), "--random-output-len", min(128, max_length // 4)]
+    words = ["--base-url", url, f"--model={model}", "--tokenizer", argument(folder), "--dataset-name", "random"]
+    return shlex.join(
+        map(str, ["vllm", "bench", "serve", *words, *lengths, "--num-prompts", 64, "--max-concurrency", 8])
+    )
+
+
+def next_commands(folder: str, manifest: Manifest) -> list[str]:
+    """What takes an output towards the NPU, if anything does."""
+    if not target_of(manifest).compile_obstacle and "compiled" not in manifest:
+        return [compile_command(folder, npu_of(manifest))]
+    return [] if manifest.get("serving_obstacle") else [serve_command(folder, *manifest.get("serving_flags", []))]
 
 
 def export_call(folder: str, architecture: str, options: Settings) -> str:

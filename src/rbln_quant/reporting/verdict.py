@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..results import Evaluation, Manifest, Measures
+from ..results import Evaluation, Manifest, Measures, Verified
 from . import history
 from .summaries import gate_failure
 
@@ -88,9 +88,11 @@ def _evaluation_warnings(manifest: Manifest, evaluation: Evaluation) -> Iterator
             )
 
 
-def judge(manifest: Manifest, evaluation: Evaluation | None) -> Verdict:
+def judge(manifest: Manifest, evaluation: Evaluation | None, verification: Verified | None = None) -> Verdict:
     suspect = list(manifest.get("suspect", {}).values())
     found = [*suspect, *(_evaluation_warnings(manifest, evaluation) if evaluation else [])]
+    if verification and not verification["passed"]:
+        found.append("The server that was verified does not compute this model.")
     warnings = [re.sub(r"^Warning: the ", "The ", warning).removeprefix("Warning: ") for warning in found]
     graded = _graded(evaluation) if evaluation else None
     if evaluation is None or graded is None:

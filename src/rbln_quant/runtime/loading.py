@@ -16,7 +16,7 @@ from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
 from ..scheme import QuantizationConfig
-from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Target
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
 from .attention import IMPLEMENTATION
 from .block import Block
 from .modules import empty_model, fill_block, set_weight
@@ -37,6 +37,7 @@ class Runnable:
     scheme: QuantizationConfig | None  # None for a model in float
     read_block: Callable[[int], Block]
     target: Target = SDKS[DEFAULT_SDK]
+    contents: Contents | None = None  # None for a model in float
 
     @classmethod
     def in_float(cls, source: Source) -> "Runnable":
@@ -47,7 +48,9 @@ class Runnable:
         if plan.source.checkpoint.local:
             for note in check_plausible(plan.source):
                 log.warning("%s", note)
-        return cls(plan.source, plan.scheme, partial(read_planned_block, plan), plan.output.target)
+        return cls(
+            plan.source, plan.scheme, partial(read_planned_block, plan), plan.output.target, plan.output.contents
+        )
 
     @classmethod
     def as_stored(cls, checkpoint: Checkpoint) -> "Runnable":
@@ -60,7 +63,9 @@ class Runnable:
     def _of(cls, source: Source) -> "Runnable":
         if manifest := read_manifest(source.checkpoint.folder):
             output = read_output(source, manifest)
-            return cls(output.source, output.scheme, partial(read_written_block, output), output.target)
+            return cls(
+                output.source, output.scheme, partial(read_written_block, output), output.target, output.contents
+            )
         if source.quantized:
             return cls.as_planned(make_plan(source, CONVERT, JobOptions(layout=_layout_for(source))))
         return cls.in_float(source)

@@ -3,7 +3,7 @@
 import re
 
 from ..errors import UsageError
-from .base import Target
+from .base import Contents, Deployment, Target
 from .npus import ATOM, REBEL, Npu, check_npu, npu_for, npu_named
 from .optimum import COMPILED_MARKER, OPTIMUM_0_8, OPTIMUM_0_9, OPTIMUM_0_12, Optimum
 from .routes import FROM_MODEL, FROM_PRETRAINED, Route
@@ -21,6 +21,8 @@ __all__ = [
     "LAYOUTS",
     "REBEL",
     "SDKS",
+    "Contents",
+    "Deployment",
     "Npu",
     "Optimum",
     "Route",

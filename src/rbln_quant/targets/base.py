@@ -17,7 +17,17 @@ class Contents:
     architecture: Architecture
     scheme: QuantizationConfig
     grid: Grid
-    in_float: tuple[str, ...]  # the linears that are not quantized, by their full names
+    in_float: tuple[str, ...] = ()  # the linears that are not quantized, by their full names
+    tied: bool = False  # the head is the embedding, and is not stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """The sizes that a model is served at."""
+
+    max_seq_len: int
+    num_devices: int = 1
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Target(ABC):
     packs_integers: ClassVar[bool] = False
     float_dtype: ClassVar[str | None] = None  # of every float matrix; None for the source's
     scalar_shape: ClassVar[Shape] = (1,)
-    serve_flags: ClassVar[tuple[str, ...]] = ()
+    keeps_ties: ClassVar[bool] = False  # whether a head that is the embedding need not be stored
     # Why `compile` cannot take a folder for this runtime, which is then served as it is.
     compile_obstacle: ClassVar[str | None] = None
 
@@ -75,20 +85,38 @@ class Target(ABC):
             return "the model has a sliding window, with which the SDK cannot keep an fp8 cache"
         return None
 
-    def serving_obstacle(self, class_name: str) -> str | None:
-        """Why `vllm serve` would not take the result."""
+    def keeps_class(self, architecture: Architecture) -> bool:
+        """Whether a family that others need relabelled is written under its own class."""
+        return False
+
+    def takes(self, architecture: Architecture) -> Architecture:
+        """The model as this runtime is given it. Routed experts are projections only if it can quantize them."""
+        if architecture.has_experts and not self.quantizes_experts:
+            return architecture.with_float_experts()
+        return architecture.with_own_class() if self.keeps_class(architecture) else architecture
+
+    def needs_tie(self, architecture: Architecture) -> bool:
+        """Whether this runtime's class has no head but the embedding."""
+        return False
+
+    def npu_obstacle(self, contents: Contents) -> str | None:
+        """Why the output runs on no NPU, at any size."""
         return None
 
-    def serving_flags(self, architecture: Architecture, scheme: QuantizationConfig) -> list[str]:
-        """What `vllm serve` must be told about this output, wherever it runs."""
+    def deployment_obstacle(self, contents: Contents, deployment: Deployment) -> str | None:
+        """Why it cannot be served at these sizes, with a way out. The rules of `compile` hold those of the SDK."""
+        return None
+
+    def serving_obstacle(self, class_name: str) -> str | None:
+        """Why `vllm serve` would not take a model that does run on an NPU."""
+        return None
+
+    def serving_flags(self, contents: Contents, deployment: Deployment) -> list[str]:
+        """What `vllm serve` must be told, where there is no obstacle. A compiled folder tells it everything."""
         return []
 
     def route_name(self, architecture: Architecture) -> str | None:
         """The SDK's call by which `compile` hands the model over, if it does."""
-        return None
-
-    def npu_obstacle(self, architecture: Architecture, weights: str) -> str | None:
-        """Why the output runs only in transformers or on a GPU."""
         return None
 
     def notes(self, contents: Contents) -> list[str]:

@@ -1,5 +1,6 @@
 """optimum-rbln, the vendor's SDK: release 0.12, and the older ones. It quantizes every projection with one scheme."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,9 +15,16 @@ from .routes import GUARD, NEW_ROUTES, Route, route_of
 COMPILED_MARKER = "rbln_config.json"
 OLD_QUANT_METHOD = "rbln"
 
-_NOT_SERVED = (
-    *("Gemma3ForCausalLM", "Gemma4ForCausalLM", "Qwen3_5ForCausalLM", "MixtralForCausalLM", "Qwen2MoeForCausalLM"),
-    *("LlamaModel", "MistralModel", "Qwen2Model", "GemmaModel", "Gemma2Model", "PhiModel", "OPTModel"),
+# vllm-rbln 0.12.0's list of the compiled classes that it serves.
+_SERVED = (
+    *(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma", "Gemma2", "Phi")),
+    *(f"{name}ForCausalLM" for name in ("OPT", "Exaone", "GptOss")),
+    *(f"{name}ForConditionalGeneration" for name in ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5")),
+    *(f"{name}ForConditionalGeneration" for name in ("Qwen3ASR", "Exaone4_5_", "Gemma3", "Gemma4", "PaliGemma")),
+    *(f"{name}ForConditionalGeneration" for name in ("Idefics3", "Blip2", "Llava", "LlavaNext", "Whisper")),
+    *(f"{name}ForSequenceClassification" for name in ("Qwen3", "Roberta", "XLMRoberta")),
+    *(f"{name}LMHeadModel" for name in ("GPT2", "Midm")),
+    *(f"{name}Model" for name in ("Qwen3", "Bert", "XLMRoberta")),
 )
 
 
@@ -95,7 +103,20 @@ class Optimum(Target):
         return notes
 
     def serving_obstacle(self, class_name: str) -> str | None:
-        return f"vllm-rbln 0.12.0 does not list {class_name}" if class_name in _NOT_SERVED else None
+        return None if class_name in _SERVED else f"vllm-rbln 0.12.0 does not list {class_name}"
+
+    def served_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A compiled folder's config.json. vLLM reads no weights there, but still parses quantization_config.
+
+        It asserts that `int-quantized` has input activations. Dropping the entry would lose `kv_cache_scheme`, by which
+        vllm-rbln knows to switch prefix caching off.
+        """
+        config = copy.deepcopy(config)
+        settings = config.get("quantization_config") or {}
+        for group in settings.get("config_groups", {}).values():
+            if group.get("format") == "int-quantized" and not group.get("input_activations"):
+                group["format"] = settings["format"] = "pack-quantized"
+        return config
 
     def limits(self, npu: Npu) -> AttentionLimits:
         return npu.limits

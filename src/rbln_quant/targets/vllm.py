@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ..errors import RblnQuantError, some
+from ..errors import RblnQuantError
 from ..families import Architecture, Shape
-from ..scheme import Grid, QuantizationConfig
-from .base import Contents, ProjectionKeys, Target
+from ..scheme import Grid
+from .base import Contents, Deployment, ProjectionKeys, Target
 from .compressed_tensors import compressed_tensors_config
-from .experts import experts_obstacle, loading_obstacle
+from .experts import loading_obstacle
+from .native_models import has_own_class, model_obstacle
+from .native_sizes import paging, width_obstacle
 from .npus import npu_named
 
 GROUP_SIZES = (128, 64)
@@ -24,17 +26,10 @@ def _has_fp8_experts(contents: Contents) -> bool:
 
 def _ragged_block_notes(contents: Contents) -> Iterator[str]:
     """The format lets the last block of a row or column be short, but not every reader does."""
-    if contents.grid.dtype != "fp8":
-        return
-    blocks = contents.architecture.blocks
-    sizes = {size for block in blocks for linear in block.projections.values() for size in linear.shape}
-    ragged = sorted(size for size in sizes if size % _FP8_BLOCK[1])
-    if ragged:
-        yield (
-            f"Some projections are {some(map(str, ragged))} wide, so their last fp8 block is short. vllm-rbln's "
-            f"kernels need whole blocks of {_FP8_BLOCK[1]}, and vLLM may refuse this folder too."
-        )
-    if _has_fp8_experts(contents) and any(size > _FP8_BLOCK[1] for size in ragged):
+    sizes = {
+        size for block in contents.architecture.blocks for each in block.projections.values() for size in each.shape
+    }
+    if _has_fp8_experts(contents) and any(size > _FP8_BLOCK[1] and size % _FP8_BLOCK[1] for size in sizes):
         yield "On a CPU, transformers takes all blocks to be equal and would misread them: use `rbln_quant.load`."
 
 
@@ -45,10 +40,10 @@ class Vllm(Target):
     has_ignore_list: ClassVar[bool] = True
     fp8_per_channel: ClassVar[bool] = False
     packs_integers: ClassVar[bool] = True
-    serve_flags: ClassVar[tuple[str, ...]] = ("--model-impl", "vllm")
+    keeps_ties: ClassVar[bool] = True
     compile_obstacle: ClassVar[str | None] = (
-        "has the vllm layout, whose packed weights optimum-rbln would load wrongly. vllm-rbln compiles it itself "
-        "(vllm serve --model-impl vllm). To compile it here, convert it again without --layout vllm."
+        "has the vllm layout, whose packed weights optimum-rbln would load wrongly. vllm-rbln compiles it itself, "
+        "by the command in its model card. To compile it here, convert it again without --layout vllm."
     )
 
     @property
@@ -73,32 +68,55 @@ class Vllm(Target):
                 way_out = "quantized experts need a REBEL NPU, and without --layout vllm they stay in float"
             raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): {way_out}.")
 
-    def npu_obstacle(self, architecture: Architecture, weights: str) -> str | None:
-        if architecture.sees_images:
-            return "vllm-rbln 0.12.0 has no image encoder on its native path, so such a model needs the default layout"
-        return experts_obstacle(architecture, weights)
+    def keeps_class(self, architecture: Architecture) -> bool:
+        return has_own_class(architecture)
 
-    def serving_flags(self, architecture: Architecture, scheme: QuantizationConfig) -> list[str]:
-        is_fp8_method = architecture.has_experts and scheme.weights == "fp8"
-        return ["--kv-cache-dtype", "fp8"] if is_fp8_method and scheme.kv_caches == "fp8" else []
+    def needs_tie(self, architecture: Architecture) -> bool:
+        return architecture.model_type == "gemma2" and not architecture.headless
+
+    def npu_obstacle(self, contents: Contents) -> str | None:
+        architecture = contents.architecture
+        if obstacle := model_obstacle(architecture, contents.grid.dtype):
+            return obstacle
+        if self.needs_tie(architecture) and not contents.tied:
+            return f"it has a head of its own, for which vLLM's {architecture.class_name} has no place"
+        return width_obstacle(contents, devices=1)
+
+    def deployment_obstacle(self, contents: Contents, deployment: Deployment) -> str | None:
+        length, context = deployment.max_seq_len, contents.architecture.context
+        if length > context:
+            return f"vLLM takes no length beyond the model's {context} positions: lower --max-seq-len"
+        if obstacle := width_obstacle(contents, deployment.num_devices):
+            return f"{obstacle}: change --num-devices"
+        if paging(contents, length) is None:
+            return f"no cache block that vllm-rbln takes suits {length} tokens of this model: change --max-seq-len"
+        return None
+
+    def serving_flags(self, contents: Contents, deployment: Deployment) -> list[str]:
+        pages, devices = paging(contents, deployment.max_seq_len), deployment.num_devices
+        assert pages
+        flags = ["--model-impl", "vllm", "--max-model-len", deployment.max_seq_len, "--block-size", pages.block]
+        flags += ["--max-num-batched-tokens", pages.chunk]
+        if deployment.batch_size:
+            flags += ["--max-num-seqs", deployment.batch_size]
+        if any(contents.architecture.windows) and not pages.slides:
+            flags.append("--disable-sliding-window")
+        if _has_fp8_experts(contents) and contents.scheme.kv_caches == "fp8":
+            flags += ["--kv-cache-dtype", "fp8"]
+        if devices > 1:
+            flags += ["--tensor-parallel-size", devices]
+        if devices > 1 and contents.architecture.has_experts:  # so that no block of an expert is split
+            flags.append("--enable-expert-parallel")
+        return list(map(str, flags))
 
     def notes(self, contents: Contents) -> list[str]:
-        architecture, config = contents.architecture, contents.architecture.config
-        notes, unloadable = [], loading_obstacle(architecture)
-        if obstacle := self.npu_obstacle(architecture, contents.grid.dtype):
-            places = (
-                "with vLLM on a GPU, or through `rbln_quant.load`"
-                if unloadable
-                else "in transformers or with vLLM on a GPU"
-            )
-            notes.append(f"This folder runs only {places}, and not on an NPU: {obstacle}.")
-        notes += [*filter(None, [unloadable]), *_ragged_block_notes(contents)]
+        notes = [*filter(None, [loading_obstacle(contents.architecture)]), *_ragged_block_notes(contents)]
         if _has_fp8_experts(contents) and contents.scheme.kv_caches == "fp8":
             notes.append("Under quant_method fp8, vLLM uses the KV scales only if it is given --kv-cache-dtype fp8.")
-        if architecture.model_type == "qwen2" and config.heads * config.head_dim != config.hidden:
+        if contents.grid.group_size:
             notes.append(
-                "vLLM's own Qwen2 class may not load this folder: releases of it ignore head_dim, and this model "
-                "needs it. The default layout has no such limit."
+                "The vendor's own tests expect groups not to compile on REBEL, and their kernel fails on more than one "
+                "device. `rbln-quant selftest` shows whether your SDK compiles them; one scale for each row does."
             )
         return notes
 

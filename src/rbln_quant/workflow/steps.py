@@ -10,7 +10,7 @@ from ..errors import RblnQuantError
 from ..formats.adapter import Finder, has_adapter
 from ..formats.checkpoint import CARD, open_checkpoint
 from ..formats.files import local_path
-from ..formats.manifest import COMPARISON, EVALUATION, write_json
+from ..formats.manifest import COMPARISON, EVALUATION, SAVED_RESULTS, write_json
 from ..formats.staging import check_output
 from ..options.commands import RunOptions
 from ..options.declaration import as_tuple
@@ -25,7 +25,7 @@ def _state(path: Path, also: tuple[str, ...] = (), *, is_output: bool = False) -
 
     An input's inodes count too, since a replacement can keep the size and the time.
     """
-    ignored = {CARD, EVALUATION, COMPARISON} - set(also)
+    ignored = {CARD, *SAVED_RESULTS} - set(also)
     inside = (f for f in sorted(path.rglob("*")) if f.name not in ignored and f.suffix != ".html")
     files = [(file.name, file.stat()) for file in (inside if path.is_dir() else [path]) if file.is_file()]
     if is_output:
@@ -38,7 +38,7 @@ def _model_state(name: str, revision: str | None, step: Step) -> Any:
     folders = [Finder(hub.get("cache_dir"), hub.get("local_files_only", False)).folder(name, revision)]
     if has_adapter(folders[0]) and name != step.arguments.get("adapter"):  # whose base may be elsewhere
         folders.append(open_checkpoint(name, revision=revision, **hub).folder)
-    also = (EVALUATION, COMPARISON) if step.name == "report" else ()
+    also = SAVED_RESULTS if step.name == "report" else ()
     return [folder.revision or _state(folder.path, also=also) for folder in folders]
 
 

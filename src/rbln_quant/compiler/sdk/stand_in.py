@@ -28,7 +28,7 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 class CompileContext:
     """Holds the tensors that stay on the device between calls: the caches."""
 
-    def __init__(self, use_weight_sharing: bool = False) -> None:
+    def __init__(self, **_: Any) -> None:
         self.resident: dict[int, tuple[Tensor, Tensor]] = {}
 
     def mark_static_address(self, tensor: Tensor, name: str | None = None) -> None:

@@ -10,12 +10,22 @@ from typing import Any
 _UNEXPECTED = "unexpected parameters/buffers"
 
 
-def probe() -> dict[str, Any]:
+def _version(package: str) -> str | None:
     try:
-        version = importlib.metadata.version("optimum-rbln")
+        return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        version = None
-    return {"version": version, "compiler": importlib.util.find_spec("rebel") is not None}
+        return None
+
+
+def probe() -> dict[str, Any]:
+    return {"version": _version("optimum-rbln"), "compiler": importlib.util.find_spec("rebel") is not None}
+
+
+def machine() -> dict[str, Any]:
+    import rebel
+
+    versions = {name: _version(name) for name in ("optimum-rbln", "rebel-compiler", "vllm-rbln", "torch")}
+    return {"npu": rebel.get_npu_name(0) if rebel.npu_is_available(0) else None, "versions": versions}
 
 
 def _export(
@@ -74,7 +84,6 @@ def dry_run(
 ) -> dict[str, Any]:
     """Export through the stand-in. With a file of inputs, run them and save the outputs; else run each graph once."""
     import torch
-    from safetensors.torch import load_file, save_file
 
     from . import float_operators, operators, stand_in
 
@@ -90,10 +99,29 @@ def dry_run(
         for graph in model.compiled_models:
             graph.run()
         return {"tokens": []}
+    return _run(model, call["architecture"], inputs, steps, outputs)
+
+
+def run_on_npu(output: str, inputs: str, steps: int, outputs: str, **call: Any) -> dict[str, Any]:
+    """Compile as `export` does, and load the result as a server does."""
+    export(output, **call)
+    model_class = getattr(importlib.import_module("optimum.rbln"), f"RBLN{call['architecture']}")
+    return _run(model_class.from_pretrained(output), call["architecture"], inputs, steps, outputs)
+
+
+def grouped_linear() -> dict[str, Any]:
+    from .groups import grouped_error
+
+    return {"relative_error": grouped_error()}
+
+
+def _run(model: Any, architecture: str, inputs: str, steps: int, outputs: str) -> dict[str, Any]:
+    import torch
+    from safetensors.torch import load_file, save_file
 
     batch = load_file(inputs)
     width = batch["input_ids"].shape[1]
-    if call["architecture"].endswith("Model"):  # the base class, which has no head
+    if architecture.endswith("Model"):  # the base class, which has no head
         hidden = model(**batch).last_hidden_state
         save_file({"outputs": hidden.float().contiguous()}, outputs)
         return {"tokens": []}

@@ -1,0 +1,111 @@
+"""The function that asks a running server whether it computes a folder's model."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import RblnQuantError
+from ..families import Architecture
+from ..formats.adapter import Finder
+from ..formats.checkpoint import CONFIG
+from ..formats.files import check_result_file, local_path
+from ..formats.manifest import VERIFICATION, read_manifest, write_json
+from ..formats.repository import Folder
+from ..options.verifying import VerifyOptions
+from ..reporting.usage import bench_command
+from ..results import Recorded, Recording, Verification, Verified
+from .command import command, open_model
+
+if TYPE_CHECKING:
+    from ..runtime.loading import Runnable
+
+
+def _architecture(folder: Folder) -> Architecture:
+    if not folder.exists(CONFIG):
+        raise RblnQuantError(f"{folder.where(CONFIG)} is missing. Give the folder that is served, or its source.")
+    architecture = Architecture(folder.json(CONFIG))
+    if architecture.headless:
+        raise RblnQuantError(f"{folder.name} is an embedding model, which answers no prompts. Use `evaluate`.")
+    return architecture
+
+
+def _ask(folder: Folder, architecture: Architecture, options: VerifyOptions) -> tuple[Recording, str]:
+    """The server's answers, and the command for a load test of it."""
+    from ..evaluation.recording import prompts_for, record
+    from ..evaluation.server import Server
+
+    prompts = prompts_for(folder, options)
+    server = Server(str(options.url), model=options.model, timeout=options.timeout)
+    length = server.max_length or architecture.context
+    return record(server, prompts, architecture, options), bench_command(server.url, server.model, folder.name, length)
+
+
+def _notes(architecture: Architecture) -> list[str]:
+    return ["Only text was asked, so the image encoder is not verified."] if architecture.sees_images else []
+
+
+def _record(path: Path, folder: Folder, options: VerifyOptions) -> Recorded:
+    check_result_file(path, "rbln_quant_recording")
+    architecture = _architecture(folder)
+    recording, bench = _ask(folder, architecture, options)
+    write_json(path, recording)
+    return Recorded(
+        checkpoint=folder.name,
+        recording=str(path),
+        prompts=len(recording["answers"]),
+        speed=recording["speed"],
+        bench_command=bench,
+        notes=_notes(architecture),
+    )
+
+
+def _runnable(options: VerifyOptions) -> "Runnable":
+    checkpoint = open_model(options.checkpoint, options)
+    if options.save and (checkpoint.folder.revision or not read_manifest(checkpoint.folder)):
+        raise RblnQuantError(
+            f"--save writes only into a local folder that rbln-quant wrote, which {options.checkpoint} is not."
+        )
+
+    from ..runtime.device import resolve_device
+    from ..runtime.loading import Runnable
+
+    resolve_device(options.device)
+    return Runnable.as_stored(checkpoint)
+
+
+@command(VerifyOptions)
+def verify(options: VerifyOptions) -> Verification | Recorded:
+    """Whether a running server, or a recording of one, computes this folder's model. With `record`, only ask it."""
+    if options.record is not None:
+        folder = Finder(options.cache_dir, options.local_files_only).folder(options.checkpoint, options.revision)
+        return _record(local_path(options.record), folder, options)
+
+    from ..evaluation.agreement import agreement
+    from ..evaluation.recording import read_recording
+
+    model = _runnable(options)
+    folder, bench = model.source.checkpoint.folder, None
+    architecture = _architecture(folder)
+    if options.recording is None:
+        recording, bench = _ask(folder, architecture, options)
+    else:
+        recording = read_recording(local_path(options.recording), architecture, folder.name)
+    findings = agreement(model, recording, options)
+    verified = Verified(
+        passed=not findings.failures,
+        time=recording["time"],
+        built_in=recording["built_in"],
+        tolerance=options.tolerance,
+        agreement=findings.agreement,
+        failures=findings.failures,
+        speed=recording["speed"],
+    )
+    if options.save:
+        write_json(folder.path / VERIFICATION, verified)
+    return Verification(
+        **verified,
+        checkpoint=folder.name,
+        details=findings.details,
+        bench_command=bench,
+        saved=options.save,
+        notes=_notes(architecture),
+    )

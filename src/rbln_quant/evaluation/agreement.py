@@ -1,0 +1,126 @@
+"""Whether a server's answers are those of a folder's model, and where the two part if they are not."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import torch
+
+from ..data.chats import Chat, UnusableChat, rendered
+from ..data.tokenizer import load_tokenizer
+from ..errors import RblnQuantError
+from ..options.verifying import VerifyOptions
+from ..results import Agreement, Answer, Recording, significant
+from ..runtime.device import resolve_device
+from ..runtime.loading import Runnable
+from .replay import Replayed, replay
+
+_ONE_ANSWER = 2.5  # times the tolerance, since a mean over one answer's few tokens varies more
+_SHOWN = 12  # tokens of text before the place where the two part
+_CAUSES = {
+    "all": "it has other weights or scales, another quantization of them, or another config",
+    "text": "it has other weights, or mixes up the requests of a batch",
+    "chat": "it has another chat template, or mixes up the requests of a batch",
+    "long": "its RoPE settings, its sliding window or its KV cache differ",
+}
+
+
+@dataclass
+class Findings:
+    agreement: dict[str, Agreement] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)  # which hold no text of the prompts or answers
+    details: list[str] = field(default_factory=list)  # which do
+
+
+def _prompt_ids(answer: Answer, tokenizer: Any, time: datetime) -> list[int]:
+    """As the folder's own tokenizer and template make them."""
+    request = answer["request"]
+    if answer["kind"] != "chat":
+        prompt = request["prompt"]
+        return prompt if isinstance(prompt, list) else tokenizer(prompt, verbose=False).input_ids
+    chat = Chat(request["messages"], request.get("tools"), {"strftime_now": time.strftime})
+    try:
+        text = rendered(chat, tokenizer, prompting=True)
+    except UnusableChat as error:
+        raise RblnQuantError(f"The server answered a chat that this folder cannot read: {error}.") from None
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def _first_difference(ours: list[int], theirs: list[int]) -> int:
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+
+
+def _same_prompts(recording: Recording, tokenizer: Any, findings: Findings) -> dict[int, tuple[Answer, list[int]]]:
+    """The answers to prompts that both sides read alike."""
+    same, time = {}, datetime.fromisoformat(recording["time"])
+    for number, answer in enumerate(recording["answers"], 1):
+        ours, theirs = _prompt_ids(answer, tokenizer, time), answer["prompt_ids"]
+        if len(ours) == answer["prompt_tokens"] and theirs in (None, ours):
+            same[number] = (answer, ours)
+            continue
+        counts = f"it reads prompt {number} as {answer['prompt_tokens']} tokens, and this folder as {len(ours)}"
+        if theirs:
+            counts += f", which part at token {_first_difference(ours, theirs) + 1}"
+        if answer["kind"] != "chat":
+            raise RblnQuantError(
+                f"The server has another model's tokenizer: {counts}. Check --url and --model, or give the folder "
+                "that it serves."
+            )
+        if not findings.failures:
+            findings.failures.append(f"the server has another chat template: {counts}")
+            findings.details.append(f"This folder's template gives {tokenizer.decode(ours)!r}.")
+            findings.details += [f"The server's gives {tokenizer.decode(theirs)!r}."] if theirs else []
+    return same
+
+
+def _agreement(answers: list[Replayed]) -> Agreement:
+    tokens = torch.tensor([token for each in answers for token in each.answer["tokens"]])
+    return Agreement(
+        prompts=len(answers),
+        longest_prompt=max(len(each.prompt_ids) for each in answers),
+        tokens=len(tokens),
+        gap=significant(float(torch.cat([each.gaps for each in answers]).mean())),
+        noise=significant(float(torch.cat([each.noise for each in answers]).mean())),
+        top1=significant(float((torch.cat([each.best for each in answers]) == tokens).float().mean())),
+    )
+
+
+def _parting(each: Replayed, limit: float, tokenizer: Any) -> tuple[str, str]:
+    """The first token that is further off than the limit: without any text, and with it."""
+    place, tokens = int((each.gaps > limit).byte().argmax()), each.answer["tokens"]
+    where = f"token {place + 1} of the answer to prompt {each.number} ({each.answer['kind']})"
+    before, token = tokenizer.decode((each.prompt_ids + tokens[:place])[-_SHOWN:]), tokens[place]
+    theirs = each.answer["top"][place].get(str(token), torch.nan)
+    return f"they part at {where}, by {each.gaps[place]:.3g} nats", (
+        f"After {before!r}, the server says {tokenizer.decode([token])!r} with a log-probability of {theirs:.3f}. The "
+        f"simulator gives that {each.chosen[place]:.3f}, and would say {tokenizer.decode([int(each.best[place])])!r}."
+    )
+
+
+def agreement(model: Runnable, recording: Recording, options: VerifyOptions) -> Findings:
+    tokenizer, findings = load_tokenizer(model.source), Findings()
+    prompts = _same_prompts(recording, tokenizer, findings)
+    if not prompts:
+        return findings
+    answers = replay(model, prompts, device=resolve_device(options.device), memory=options.memory)
+    findings.agreement["all"] = whole = _agreement(answers)
+    for kind in dict.fromkeys(each.answer["kind"] for each in answers):
+        findings.agreement[kind] = _agreement([each for each in answers if each.answer["kind"] == kind])
+
+    def limit(each: Replayed) -> float:
+        return options.tolerance * max(float(each.noise.mean()), whole["noise"])
+
+    apart = [each for each in answers if each.gaps.mean() > _ONE_ANSWER * limit(each)]
+    if whole["gap"] <= options.tolerance * whole["noise"] and not apart:
+        return findings
+    kinds = {each.answer["kind"] for each in apart}
+    first = apart[0] if apart else max(answers, key=lambda each: float(each.gaps.mean()) / limit(each))
+    scope, shown = (kinds.pop(), _agreement(apart)) if len(kinds) == 1 else ("all", whole)
+    place, detail = _parting(first, min(_ONE_ANSWER * limit(first), 0.99 * float(first.gaps.max())), tokenizer)
+    findings.failures.append(
+        f"on {shown['prompts']} of {whole['prompts']} prompts the server is {shown['gap']:.3g} nats from the "
+        f"simulator, where 16-bit arithmetic explains {shown['noise']:.3g}, and {place}. Probably {_CAUSES[scope]}"
+    )
+    findings.details.append(detail)
+    return findings
