@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+import transformers
 from subjects import first_layers, released, write_default_samples
 
 import rbln_quant
@@ -44,6 +45,16 @@ def build(job, args, model, folder):
     return {"seconds": time.perf_counter() - start}
 
 
+def joined(text, model, work):
+    """Chats as one text, so that every kind is scored in windows of one length."""
+    if text.suffix != ".jsonl":
+        return text
+    tokenizer, path = transformers.AutoTokenizer.from_pretrained(model), work / f"{text.stem}.txt"
+    chats = (json.loads(line)["messages"] for line in text.read_text().splitlines())
+    path.write_text("".join(tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats))
+    return path
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -72,7 +83,10 @@ def main():
     for text in args.scored:
         if not (waiting := [job for job in jobs if text.name not in records[job]]):
             continue
-        folders, scoring = [work / job for job in waiting], {"reference": model, "data": text, "samples": args.windows}
+        folders, scoring = (
+            [work / job for job in waiting],
+            {"reference": model, "data": joined(text, model, work), "samples": args.windows},
+        )
         if len(folders) > 1:  # then the reference runs only once
             results = rbln_quant.compare(folders, **scoring)["candidates"]
         else:

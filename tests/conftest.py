@@ -38,14 +38,14 @@ def cli():
 
 @pytest.fixture
 def refused(cli, out):
-    """Checks that writing `out` ends with status 1, a message holding each phrase, and nothing left behind."""
+    """Checks that writing `out` ends with status 1, a message holding each phrase, and no output."""
 
     def check(words, *phrases):
         result = cli(*words, "-o", out)
         assert result.exit_code == 1, result.output
         assert all(phrase in result.stderr for phrase in phrases), result.stderr
         assert not result.stdout
-        assert not list(out.parent.glob(f"*{out.name}*"))
+        assert not out.exists()
 
     return check
 

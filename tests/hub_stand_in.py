@@ -7,6 +7,7 @@ import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "a" * 40
+DROPPED = "dropped"  # in place of a status
 
 
 class Hub(ThreadingHTTPServer):
@@ -33,7 +34,8 @@ class Handler(BaseHTTPRequestHandler):
     def fails(self):
         for part, statuses in self.server.failures.items():
             if part in self.path and statuses:
-                self.reply({}, statuses.pop(0))
+                if (status := statuses.pop(0)) != DROPPED:
+                    self.reply({}, status)
                 return True
         return False
 

@@ -135,3 +135,22 @@ def process(*words, env=None, **options):
     # Under a limit on the size of files, Python would leave truncated bytecode for the other tests to import.
     env = {**(env or os.environ), "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.run(command(*words), env=env, capture_output=True, text=True, timeout=600, **options)
+
+
+def change_json(path, **settings):
+    path.write_text(json.dumps(read_json(path) | settings))
+
+
+def with_bos(folder):
+    """Make the corpus's tokenizer open each text with its BOS."""
+    opening, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    tokens = {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}
+    processor = {"type": "TemplateProcessing", "single": [opening, text], "pair": [text], "special_tokens": tokens}
+    change_json(folder / "tokenizer.json", post_processor=processor)
+    return folder
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -4,6 +4,19 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from .scheme import Quantization, Treatment
 
+Severity = Literal["info", "warning", "failure"]
+
+
+class NoteRecord(TypedDict):
+    code: str
+    severity: Severity
+    text: str  # with no local name, and nothing from the data
+
+
+class Noted(TypedDict):
+    notes: list[str]
+    note_records: list[NoteRecord]
+
 
 class AttentionHarm(TypedDict):
     """What rounding a layer's keys to fp8 does."""
@@ -25,7 +38,7 @@ class ProjectionRecord(TypedDict):
     source: str
     treatment: Treatment
     error: float
-    measured_against: NotRequired[str]  # 0.1.0 did not say
+    measured_against: NotRequired[str]  # added once the run is finished
     input: NotRequired[Range]
     folded_input_scale: NotRequired[float]
     damping: NotRequired[float]
@@ -73,7 +86,7 @@ class Cost(TypedDict):
     worst_error: float
 
 
-class Run(TypedDict):
+class Run(Noted):
     """A manifest, with its projections summed up."""
 
     command: str
@@ -87,7 +100,6 @@ class Run(TypedDict):
     treatments: dict[str, Cost]
     worst: dict[str, float]  # the few projections with the largest errors
     calibration: DataRecord | None
-    notes: list[str]
 
 
 class Serving(TypedDict):
@@ -96,25 +108,36 @@ class Serving(TypedDict):
     serving_flags: list[str]
 
 
-class Manifest(BlockRecord):
+class Identity(TypedDict):
+    """Digests of a folder's model."""
+
+    weights: str
+    settings: str  # the config, tokenizer, template and processor
+
+
+class Compiled(TypedDict):
+    sdk: str | None
+    options: Settings
+    model: NotRequired[Identity]  # that it was compiled from
+
+
+class Manifest(BlockRecord, Serving, Noted):
     format_version: int
     rbln_quant_version: str
     quantization: Quantization
     weights: str
     size: int
     source: Origin
-    architecture: NotRequired[str]  # the class that config.json names; 0.1.0 did not say
-    route: NotRequired[str | None]  # how the SDK is given the model; None where it is not. 0.1.0 did not say
-    serving_flags: NotRequired[list[str]]  # that `vllm serve` needs for it; likewise
-    npu_obstacle: NotRequired[str | None]  # why it runs on no NPU; likewise
-    serving_obstacle: NotRequired[str | None]  # why `vllm serve` will not take it; 0.2.0 did not say
+    architecture: str | None  # the class that config.json names
+    route: str | None  # how the SDK is given the model; None where it is not
     recipe: Settings  # the command, and the fields of JobOptions
-    steps: NotRequired[list[Settings]]  # 0.1.0 recorded none
-    task: NotRequired[str]  # likewise; then it is text-generation
+    steps: list[Settings]
+    task: str
     calibration: DataRecord | None
-    notes: list[str]
-    suspect: NotRequired[dict[str, str]]  # a finding on the weights, activations or kv_cache; 0.1.0 looked for none
-    history: NotRequired[list[Run]]  # the earlier runs, oldest first; 0.1.0 kept none
+    suspect: dict[str, str]  # a finding on the weights, activations or kv_cache
+    history: list[Run]  # the earlier runs, oldest first
+    checksums: dict[str, str]  # by file; empty if the folder was written without
+    compiled: NotRequired[Compiled]
 
 
 class Written(Manifest):
@@ -130,12 +153,11 @@ class StoredScheme(TypedDict):
     kv_cache: str
 
 
-class Conversion(TypedDict):
+class Conversion(Noted):
     quantization: Quantization
     weights: str
     treatments: dict[str, int]
     size: int
-    notes: list[str]
 
 
 class Inspection(TypedDict):
@@ -192,30 +214,41 @@ class TaskScore(TypedDict):
     stderr: float | None
     reference_accuracy: float | None
     reference_stderr: float | None
+    dropped: bool  # below the reference by more than chance explains, question by question
 
 
 class Scores(Measures):
-    """An evaluation that 0.1.0 saved lacks `windows`, `kl_interval`, `kl_percentiles` and the first five of these."""
-
     by_position: list[Stretch]
     images: Measures | None  # on the answers about images
+    by_kind: dict[str, Measures]  # for each source of --data
     tasks: dict[str, TaskScore]
     cosine: float | None
     worst_cosine: float | None
     layers: list[LayerError]
-    notes: list[str]
 
 
-class Evaluation(Scores):
+class Evidence(Identity):
+    """Digests of all that decided a result."""
+
+    folder: str  # where the checkpoint was
+    reference: str | None
+    files: dict[str, str]  # of the reference and the data, by absolute path
+
+
+class Evaluation(Scores, Noted):
     checkpoint: str
     reference: str | None
+    reference_revision: str | None  # the commit, if it is on the Hub
+    adapter: str | None  # that was merged into the reference
     data: str  # "built-in" for the built-in scoring text
     quantization: Quantization | None
     npu: str | None
     max_kl: float | None
     min_cosine: float | None
+    failures: list[str]  # of the gates
     passed: bool
     saved: bool
+    evidence: Evidence | None  # None if it was saved without
 
 
 class Candidate(Evaluation):
@@ -230,6 +263,7 @@ class Difference(TypedDict):
     measure: str  # kl, image_kl, cosine, or a task's name
     difference: float
     interval: list[float] | None  # 95%
+    p_value: NotRequired[float]  # of the exact test, for answers that are right or wrong
     better: str | None  # the checkpoint, or None where they cannot be told apart
 
 
@@ -309,6 +343,7 @@ class Verified(TypedDict):
     agreement: dict[str, Agreement]  # for "all" the prompts, and for each kind
     failures: list[str]
     speed: Speed
+    evidence: Evidence | None
 
 
 class Verification(Verified):
@@ -411,6 +446,7 @@ class Report(TypedDict):
     verdict: str
     warnings: list[str]
     comparison: str | None  # its verdict
+    notes: list[str]
 
 
 class StepResult(TypedDict):
@@ -427,3 +463,7 @@ class RunResult(TypedDict):
 def significant(value: float) -> float:
     """As figures are recorded."""
     return float(f"{value:.4g}")
+
+
+# Rules of thumb, which the report shows: the most KL, and the least cosine, for its first two grades.
+KL_LIMITS, COSINE_LIMITS = (0.05, 0.2), (0.99, 0.95)

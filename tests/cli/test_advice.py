@@ -73,7 +73,9 @@ def test_each_flag_that_a_refusal_offers_works(model, words, wanted, source, cli
     words = [*words, model(source), "-o", "out", "--overwrite", *FEW]
     message = cli(*words).stderr
     assert re.findall(r"(?:pass|add|Use) (--[\w-]+ \w+)", message) == wanted and "default layout" not in message
-    assert all(cli(*words, *flag.split()).exit_code == 0 for flag in wanted)
+    for flag, value in map(str.split, wanted):
+        place = words.index(flag) if flag in words else len(words)
+        assert cli(*words[:place], flag, value, *words[place + 2 :]).exit_code == 0
 
 
 def test_the_next_command_after_writing_into_the_current_folder(out, cli, monkeypatch):

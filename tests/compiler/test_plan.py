@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from served_models import servable
 from support import ATOM, CORPUS, DENSE, MOE, REBEL, tensors
 from tiny_experts import published
 from tiny_models import MODELS, tiny
@@ -118,13 +119,17 @@ def test_what_a_model_cannot_take_is_not_offered():
     sliding = check_against_the_planner(tiny_vision("gemma3"))
     assert {choice["quantization"]["kv_caches"] for choice in sliding["candidates"]} == {"fp16"}
     assert "sliding window" in sliding["not_offered"][0]
-    assert {choice["layout"] for choice in check_against_the_planner(CORPUS / MOE)["candidates"]} == {"vllm"}
+    rbln_quant.quantize(servable("qwen3_moe"), "packed", weights="fp8", layout="vllm")
+    Path("packed/rbln_quant.json").unlink()
+    assert {choice["layout"] for choice in check_against_the_planner(Path("packed"))["candidates"]} == {"vllm"}
+    with pytest.raises(rbln_quant.RblnQuantError, match="only on a GPU"):
+        rbln_quant.plan(CORPUS / MOE, npu=REBEL)
     assert {c["layout"] for c in check_against_the_planner(published("mixtral"))["candidates"]} == {"optimum"}
     assert {c["layout"] for c in check_against_the_planner(published("qwen3_moe"), ATOM)["candidates"]} == {"optimum"}
 
 
 def test_experts_shrink_only_in_the_vllm_layout(cli):
-    found = plain(rbln_quant.plan(published("qwen3_moe"), npu=REBEL, num_devices=1))
+    found = plain(rbln_quant.plan(servable("qwen3_moe"), npu=REBEL, num_devices=1))
     packed = found["fp8", "vllm"]
     write, serve = map(shlex.split, packed["commands"])
     assert cli(*write[1:]).exit_code == 0 and serve[:5] == ["vllm", "serve", write[4], "--model-impl", "vllm"]

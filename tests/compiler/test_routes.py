@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
-from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, read_json
+from support import ATOM, CORPUS, REBEL, ROOT, SMALL, change_json, edited, read_json
 from tiny_models import tiny
 from tiny_vision import VISION_MODELS, random_vision_model, tiny_vision
 
@@ -112,8 +112,9 @@ def test_from_model_refuses_a_tower_with_a_missing_tensor(source):
     def without_a_bias(stored):
         del stored["model.multi_modal_projector.linear_1.bias"]
 
+    change_json(edited(folder_of("llava"), source, without_a_bias) / "rbln_quant.json", checksums={})
     with pytest.raises(rbln_quant.RblnQuantError, match=r"linear_1\.bias"):
-        rbln_quant.compile(edited(folder_of("llava"), source, without_a_bias), npu=ATOM, dry_run=True)
+        rbln_quant.compile(source, npu=ATOM, dry_run=True)
 
 
 @pytest.mark.parametrize(

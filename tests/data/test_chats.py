@@ -116,9 +116,9 @@ def test_a_few_unusable_chats_are_counted_and_many_are_refused(bad, cause, model
     good = list(map(said, TURNS[:7]))
     path = written([{"messages": chat} for chat in [*good, bad]], tmp_path / "a.jsonl")
     (note,) = assert_tokens(model, path, good).notes
-    assert all(phrase in note for phrase in ("1 of 8", "line 8", cause))
+    assert all(phrase in note.text for phrase in ("1 of 8", "line 8", cause))
     result = cli("evaluate", model, "--data", path, "--seq-len", 32, "--samples", 1, "--json")
-    assert note in json.loads(result.stdout)["notes"]
+    assert note.text in json.loads(result.stdout)["notes"]
     written([{"messages": chat} for chat in [good[0], bad, bad]], path)
     refused(["calibrate", model, "--data", path], "2 of 3", "a.jsonl, line 2", cause)
 

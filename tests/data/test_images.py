@@ -220,18 +220,18 @@ def test_a_bad_image_is_refused_by_record_and_file(content, cause, folder, monke
 def test_a_few_unusable_chats_are_skipped_and_many_are_refused(row, cause, folder):
     samples = loaded("llava", written(folder, {"messages": chat(at("c.png"))}, row))
     (note,) = samples.notes
-    assert len(samples.pictured) == 1 and all(phrase in note for phrase in ("1 of 2", "line 2", cause))
+    assert len(samples.pictured) == 1 and all(phrase in note.text for phrase in ("1 of 2", "line 2", cause))
     with pytest.raises(RblnQuantError, match=cause):
         loaded("llava", written(folder, row))
 
 
 def test_an_image_column_is_never_left_out_in_silence(folder):
     (note,) = loaded("llava", written(folder, {"text": PROSE, "file_name": "c.png"})).notes
-    assert "record 1" in note and "only a chat" in note
+    assert "record 1" in note.text and "only a chat" in note.text
     blind = shutil.copytree(CORPUS / "base-llama", folder / "blind")
     (blind / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     (note,) = loaded(blind, written(folder, {"messages": strings(PROSE), "images": ["c.png"]})).notes
-    assert "cannot see images" in note
+    assert "cannot see images" in note.text
     with pytest.raises(RblnQuantError, match="cannot see images"):
         loaded(blind, written(folder, {"messages": chat(at("c.png"))}))
     with pytest.raises(RblnQuantError, match="cannot see images"):
@@ -299,7 +299,7 @@ def test_without_a_processor_or_pillow_only_the_users_images_are_refused(folder,
     def check(model, phrase):
         samples = loaded(model, samples=2)
         assert samples.sequences and not samples.pictured and "images" not in samples.summary()
-        assert phrase in samples.notes[0]
+        assert phrase in samples.notes[0].text
         with pytest.raises(RblnQuantError) as refusal:
             loaded(model, written(folder, {"messages": chat(at("c.png"))}))
         assert phrase in str(refusal.value)

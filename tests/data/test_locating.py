@@ -37,7 +37,7 @@ def test_a_downloaded_data_set_gives_its_training_rows(name, tmp_path):
         write(tmp_path / name.format(split), TRAIN if split == "train" else ["held out"])
     texts, (note,) = read(tmp_path)
     assert texts == TRAIN
-    assert "training rows" in note and "README.md" in note
+    assert "training rows" in note.text and "README.md" in note.text
 
 
 @pytest.mark.parametrize("splits", [True, False])

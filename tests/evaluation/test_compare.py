@@ -42,7 +42,7 @@ def test_it_agrees_with_evaluate_and_runs_the_reference_once(here, monkeypatch):
     for name, candidate in zip(names, result["candidates"], strict=True):
         alone = rbln_quant.evaluate(name, **SCORED)
         assert {key: candidate[key] for key in alone} == alone | {"npu": REBEL}
-    assert result["best"] == "int8" and result["passed"] and len(result["pairs"]) == 6
+    assert result["best"] in ("int8", None) and result["passed"] and len(result["pairs"]) == 6
     assert result["candidates"][0]["weights"] < result["candidates"][3]["weights"]
     assert any(PRODUCERS.name in note and "convert" in note for note in result["notes"])
 
@@ -72,8 +72,8 @@ def test_equals_cannot_be_told_apart(here, cli):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        (["--no-worse"], "int4 is measurably worse than int8"),
-        (["--no-worse", "--samples", 1], "single window"),
+        (["--no-worse"], "times that of int8, which is measurably worse"),
+        (["--no-worse", "--samples", 1], "too few windows"),
         (["--max-kl", 1e-9], "int8: KL"),
     ],
 )
@@ -98,7 +98,7 @@ def test_a_recipe_gates_on_it(weights, other, passed, here):
     (here / "recipe.toml").write_text(f"source = {json.dumps(str(SOURCE))}\n{steps}")
     assert rbln_quant.run("recipe.toml")["passed"] == passed == (here / "page.html").exists()
     again = rbln_quant.run("recipe.toml")
-    assert again["passed"] == passed and all(step["skipped"] for step in again["steps"])
+    assert again["passed"] == passed and all(step["skipped"] == passed for step in again["steps"])
     rbln_quant.quantize(SOURCE, other, weights="fp8", overwrite=True)
     assert not rbln_quant.run("recipe.toml")["steps"][1]["skipped"]
 

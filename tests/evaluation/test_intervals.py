@@ -9,7 +9,7 @@ import warm
 from support import TEXT, family_model, float_logits
 
 import rbln_quant
-from rbln_quant.evaluation.intervals import kl_difference_interval, kl_interval, mean_interval
+from rbln_quant.evaluation.intervals import kl_interval, mean_interval
 
 SOURCE, LENGTH = family_model("llama"), 64
 
@@ -69,16 +69,6 @@ def test_the_interval_covers_a_long_run(token_kls, windows):
 def test_the_interval_covers_a_skewed_run(spread):
     skewed = torch.from_numpy(np.random.default_rng(1).lognormal(-3, spread, 10_000))
     assert 0.915 <= coverage(skewed, 16) <= 0.975
-
-
-@pytest.mark.parametrize(("ratio", "least", "most"), [(1, 0.01, 0.06), (3, 0.98, 1)])
-def test_how_often_two_models_are_told_apart_on_very_uneven_windows(ratio, least, most):
-    random, told = np.random.default_rng(2), 0
-    for _ in range(500):
-        first, second = torch.from_numpy(random.lognormal(0, 1.5, 16) * random.lognormal(0, 0.2, (2, 16)))
-        low, high = kl_difference_interval(ratio * first, second, torch.ones(16))
-        told += not low <= 0 <= high
-    assert least <= told / 500 <= most
 
 
 def test_longer_windows_count_for_more():

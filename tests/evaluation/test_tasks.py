@@ -18,7 +18,7 @@ import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import TaskIndex
-from support import CORPUS, REBEL, ROOT, SMALL, contents, edited, random_model, tensors
+from support import CORPUS, REBEL, ROOT, SMALL, contents, edited, random_model, tensors, with_bos
 from tiny_vision import tiny_vision
 
 import rbln_quant
@@ -411,3 +411,14 @@ def test_a_recipe_names_task_files_from_its_folder(folder, llama):
         (folder / "recipe.toml").write_text(f'source = "{llama}"\n[evaluate]\ntasks = {tasks}\n')
         (step,) = read_recipe(folder / "recipe.toml")
         assert step.options().tasks == (str(choice), str(writing))
+
+
+def test_a_question_opens_with_the_bos_of_the_template(folder, llama, source):
+    shutil.copytree(llama, source)
+    (source / "chat_template.jinja").write_text("{{ bos_token }}{{ messages }}")
+    tasks, adding = loaded(written(folder, CHOICE)), with_bos(shutil.copytree(llama, folder / "adding"))
+    found = []
+    for checkpoint in (source, adding, llama):
+        run(tasks, checkpoint)
+        found.append(responses(tasks, "choice"))
+    assert found[0] == found[1] != found[2]

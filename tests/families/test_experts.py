@@ -5,7 +5,18 @@ import importlib.util
 import pytest
 import torch
 import transformers
-from support import REBEL, SMALL, TEXT, edited, random_model, read_json, relative, shards, tensors, token_ids
+from support import (
+    REBEL,
+    SMALL,
+    TEXT,
+    edited,
+    random_model,
+    read_json,
+    relative,
+    same_bytes,
+    tensors,
+    token_ids,
+)
 from tiny_experts import MIXTURES, decoded, loaded, published, stored_as
 from tiny_vision import patches
 
@@ -34,8 +45,7 @@ def test_block_fp8_with_an_fp8_cache(family, out, tmp_path):
     assert relative(rbln_quant.load(source)(IDS).logits, expected) < 1e-5
 
     result = rbln_quant.quantize(source, out, **FP8)
-    assert result["weights"] == "fp8 per block of 128x128" and "need whole blocks" in notes(result)
-    assert ("not on an NPU" in notes(result)) == (family not in ("qwen3_moe", "qwen2_moe"))
+    assert result["weights"] == "fp8 per block of 128x128" and "not on an NPU" in notes(result)  # being so small
     assert ("leave them random" in notes(result)) == (family not in IN_TRANSFORMERS)
     oracle = decoded(out, tmp_path / "decoded")
     assert distance(rbln_quant.load(out)(IDS).logits, oracle(IDS).logits) < 1e-3
@@ -52,7 +62,8 @@ def test_block_fp8_with_an_fp8_cache(family, out, tmp_path):
 
     for storage in OTHER_STORAGE.get(family, ["stacked", "linears"]):
         rbln_quant.quantize(stored_as(family, storage), tmp_path / storage, **FP8)
-        assert shards(tmp_path / storage) == shards(out)
+        other = tensors(tmp_path / storage)  # which also has a copy of a tied head
+        assert all(same_bytes(values, other[name]) for name, values in tensors(out).items())
 
 
 @pytest.mark.parametrize("weights", ["fp8", "int8"])

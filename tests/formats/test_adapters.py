@@ -18,7 +18,9 @@ from support import (
     CORPUS,
     Q_PROJ,
     TEXT,
+    change_json,
     contents,
+    edited,
     process,
     read_json,
     relative,
@@ -27,6 +29,7 @@ from support import (
     token_ids,
     weight,
 )
+from tiny_experts import published
 from tiny_models import exaone_name, tiny
 
 import rbln_quant
@@ -96,6 +99,10 @@ CASES = {
     "some layers": ("llama", {"target_modules": ["q_proj"], "layers_to_transform": [1]}),
     "regex": ("llama", {"target_modules": r".*\.mlp\.\w+_proj", "exclude_modules": ["up_proj"]}),
     "dora": ("llama", {"use_dora": True}),
+    "dora on the embedding": ("llama", {"use_dora": True, "target_modules": TABLES}),
+    "trained tokens": ("llama", {"trainable_token_indices": {"embed_tokens": [5, 3, 46], "lm_head": [7]}}),
+    "trained tokens, tied": (TIED, {"trainable_token_indices": list(range(9, 99))}),
+    "a parameter": ("llama", {"target_modules": ["q_proj"], "target_parameters": ["k_proj.weight"]}),
     "tables": ("llama", {"target_modules": TABLES}),
     "scaled embedding": ("gemma3", {"target_modules": TABLES}),
     "tied embedding": (TIED, {"target_modules": TABLES[:1]}),
@@ -167,7 +174,7 @@ def test_given_beside_and_alone_write_the_merged_weights(cli, base, source, tmp_
         assert shards(out) == shards(tmp_path / "given")
         assert not list(out.glob("adapter*"))
         assert read_json(out / "rbln_quant.json")["source"]["adapter"] == {"name": str(words[-1]), "revision": None}
-        assert "is merged into" in (out / "README.md").read_text()
+        assert "is merged in" in (out / "README.md").read_text()
 
         suggested = next(line for line in result.stdout.splitlines() if "rbln-quant evaluate" in line)
         check = shlex.split(suggested)[1:]
@@ -234,8 +241,6 @@ def test_an_adapter_that_changes_during_the_run(file, base, adapter, refused, mo
         "task_type": "SEQ_CLS",
         "init_lora_weights": "pissa_niter_4",
         "layer_replication": [[0, 2], [1, 2]],
-        "trainable_token_indices": [0],
-        "target_parameters": ["experts.weight"],
         "alora_invocation_tokens": [1],
         "use_something_new": True,
         "lora_alpha": "12",
@@ -308,3 +313,61 @@ def test_an_adapter_and_its_base_on_the_hub_and_then_offline(base, adapter, out,
     assert (out / "chat_template.jinja").read_text() == "the adapter's"
     assert read_json(out / "rbln_quant.json")["source"]["adapter"] == {"name": "them/adapter", "revision": COMMIT}
     assert "is merged into" in process("inspect", "them/adapter", *INT8, "--local-files-only", "--json", env=env).stdout
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "mixtral", "granitemoe"])
+@pytest.mark.parametrize("layout", ["optimum", "vllm"])
+def test_fused_experts_are_merged_as_peft_merges_them(family, layout, tmp_path, out, cli):
+    base, settings = (
+        published(family),
+        {"target_parameters": ["gate_up_proj", "down_proj"], "target_modules": ["q_proj"]},
+    )
+    if family == "qwen3_moe":
+        settings = {
+            "target_modules": "all-linear"
+            if layout == "vllm"
+            else [f"{x}_proj" for x in (*"qkvo", "gate", "up", "down")]
+        }
+    adapter = trained(base, tmp_path / "adapter", **settings)
+    expected = run(with_peft(base, adapter))
+    assert (
+        relative(run(rbln_quant.load(base, adapter=adapter)), expected)
+        < 1e-4
+        < relative(run(base_model(base)), expected)
+    )
+    if (family, layout) != ("granitemoe", "optimum"):
+        assert cli("quantize", adapter, "-o", out, *INT8, "--layout", layout).exit_code == 0
+        assert relative(run(rbln_quant.load(out)), expected) < 0.5 * relative(run(base_model(base)), expected)
+
+
+def test_an_adapter_for_embeddings_keeps_the_basis(base, tmp_path, out, cli):
+    adapter = trained(base, tmp_path / "adapter", task_type="FEATURE_EXTRACTION")
+    assert cli("quantize", adapter, "-o", out, "--weights", "int4", "--samples", 8, "--seq-len", 128).exit_code == 0
+    ours, theirs = (
+        model.model(token_ids(batch=8))[0][:, -1]
+        for model in (rbln_quant.load(out), with_peft(base, adapter).base_model.model)
+    )
+    assert torch.cosine_similarity(ours, theirs).mean() > 0.9
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "chat_template.jinja", "tokenizer_config.json"])
+def test_the_bases_template_stays_unless_the_adapter_has_one(file, base, source, tmp_path, out):
+    shutil.copytree(base, source)
+    settings = read_json(source / file) if (source / file).exists() else {}
+    (source / file).write_text(json.dumps(settings | {"chat_template": "the base's template"}))
+    adapter = trained(source, tmp_path / "adapter")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(base / name, adapter)
+    change_json(adapter / "tokenizer_config.json", eos_token="<extra_0>")
+    rbln_quant.quantize(adapter, out, weights="int8")
+    assert "the base's template" in (out / file).read_text()
+    assert read_json(out / "generation_config.json")["eos_token_id"] == [257, 260]
+
+
+def test_the_way_out_from_a_bitsandbytes_base_keeps_the_adapter(base, adapter, source, refused):
+    def pack(stored):
+        stored[f"{Q_PROJ}.weight"] = torch.zeros(2048, 1, dtype=torch.uint8)
+
+    edited(base, source, pack, lambda config: config.update(quantization_config={"quant_method": "bitsandbytes"}))
+    edit(adapter, base_model_name_or_path=str(source))
+    refused(["quantize", adapter, *INT8], "16-bit", f"--adapter {adapter}")

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from support import CORPUS, contents
+from support import CORPUS, shards
 
 import rbln_quant
 from rbln_quant.formats import decode, disk
@@ -54,7 +54,7 @@ def test_the_tile_size_changes_no_byte(name, small_thresholds, tmp_path, monkeyp
     rbln_quant.convert(CORPUS / name, tmp_path / "whole")
     monkeypatch.setattr(decode, "TILE_VALUES", 10_000)
     rbln_quant.convert(CORPUS / name, tmp_path / "tiled")
-    assert contents(tmp_path / "whole") == contents(tmp_path / "tiled")
+    assert shards(tmp_path / "whole") == shards(tmp_path / "tiled")
 
 
 @pytest.mark.skipif(not disk._DIRECT, reason="needs direct transfers")

@@ -1,5 +1,6 @@
 """Full fine-tunes as trainers save them."""
 
+import base64
 import json
 import shutil
 from functools import cache
@@ -7,6 +8,7 @@ from functools import cache
 import pytest
 from support import ATOM, CORPUS, Q_PROJ, SMALL, edited, family_model, read_json, shards, tensors
 from tiny_models import tiny
+from tiny_vision import tiny_vision
 
 import rbln_quant
 
@@ -110,3 +112,41 @@ def test_the_card_says_when_adapters_no_longer_fit(out, model, options, change):
     card = (out / "README.md").read_text()
     assert ("do not fit this output" in card) == bool(change)
     assert not change or f"The weights are {change}" in card
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("model.visual.", "model.language_model.visual."), ("model.language_model.", "model." + "language_model." * 3)],
+)
+def test_prefixes_that_transformers_added_again(old, new, source, out, tmp_path, cli):
+    def misname(stored):
+        assert any(name.startswith(old) for name in stored)
+        for name in list(stored):
+            stored[name.replace(old, new)] = stored.pop(name)
+
+    rbln_quant.quantize(tiny_vision("qwen3_5"), tmp_path / "plain", weights="int8")
+    assert (
+        cli("quantize", edited(tiny_vision("qwen3_5"), source, misname), "-o", out, "--weights", "int8").exit_code == 0
+    )
+    assert shards(out) == shards(tmp_path / "plain")
+
+
+def test_a_tekken_tokenizer_is_read_or_its_package_named(source, cli):
+    shutil.copytree(CORPUS / "base-llama", source, ignore=shutil.ignore_patterns("tokenizer*"))
+    vocabulary = [
+        {"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode(), "token_str": None} for n in range(256)
+    ]
+    settings = {"pattern": r"\S+|\s+", "default_vocab_size": 264, "default_num_special_tokens": 8, "version": "v7"}
+    names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>", "[A]", "[B]"]
+    special = [{"rank": n, "token_str": name, "is_control": True} for n, name in enumerate(names)]
+    (source / "tekken.json").write_text(
+        json.dumps({"config": settings, "vocab": vocabulary, "special_tokens": special})
+    )
+    result = cli("generate", source, "abc", "--max-new-tokens", 1)
+    assert result.exit_code == 0 or "pip install mistral-common" in result.stderr
+
+
+def test_qwens_own_fp8_settings_need_no_note(source, cli):
+    settings = {"weight_per_tensor": False, "act_per_tensor": False}
+    edited("transformers-fp8-block", source, config=lambda config: config["quantization_config"].update(settings))
+    assert "per_tensor" not in cli("inspect", source).stdout

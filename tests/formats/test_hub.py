@@ -3,16 +3,19 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 import warm
 import yaml
-from hub_stand_in import COMMIT, Hub
-from support import CORPUS, TEXT, contents, read_json, shards
+from hub_stand_in import COMMIT, DROPPED, Hub
+from support import CORPUS, TEXT, change_json, contents, read_json, shards, write_rows
 
 import rbln_quant
 
@@ -34,6 +37,11 @@ def hub(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+def holds(hub, repo, files):
+    """The manifest that is uploaded is another, with no local names."""
+    return hub.repos[repo] == files | {"rbln_quant.json": hub.repos[repo]["rbln_quant.json"]}
 
 
 def test_inspect_reads_headers_only(hub):
@@ -83,11 +91,11 @@ def test_hub_failures(words, cause, hub, out):
 def test_push_is_private_and_replaces_only_on_request(hub, out):
     words = ["convert", CORPUS / "ct-fp8-kv", "--push-to-hub", "me/ready"]
     assert hub.run(*words, "-o", out).returncode == 0
-    assert hub.private["me/ready"] and hub.repos["me/ready"] == contents(out)
+    assert hub.private["me/ready"] and holds(hub, "me/ready", contents(out))
     hub.repos["me/ready"]["stale.safetensors"] = b"x"
     assert "--overwrite" in hub.run(*words, "-o", "second").stderr
     assert hub.run(*words, "-o", "second", "--overwrite").returncode == 0
-    assert hub.repos["me/ready"] == contents(out)
+    assert holds(hub, "me/ready", contents(out))
 
 
 def test_push_to_a_public_repository_must_be_asked_for(hub, out):
@@ -128,7 +136,7 @@ def test_overwrite_leaves_nothing_of_the_old_model_and_public_opens_the_reposito
     result = hub.run(*words)
     assert result.returncode == 1 and "could not be made public" in result.stderr
     assert hub.run(*words).returncode == 0
-    assert hub.repos["me/used"] == contents(out) | UNRELATED
+    assert holds(hub, "me/used", contents(out) | UNRELATED)
     assert not hub.private["me/used"]
 
 
@@ -139,7 +147,7 @@ def test_the_suggested_retry_replaces_the_old_model(hub, out):
     assert result.returncode == 1 and "is complete" in result.stderr
     program, *words = shlex.split(result.stderr[result.stderr.index("hf upload") :])
     subprocess.run([Path(sys.executable).with_name(program), *words], env=hub.environment, check=True, timeout=300)
-    assert hub.repos["me/used"] == contents(out) | UNRELATED
+    assert holds(hub, "me/used", contents(out) | UNRELATED)
     assert hub.private["me/used"]
 
 
@@ -149,3 +157,51 @@ def test_a_mistyped_option_is_refused_before_the_download(command, mistake, hub)
     result = hub.run(*command, "them/model", *mistake)
     assert result.returncode == 1 and mistake[1] in result.stderr
     assert sum(hub.served.values()) < 20_000
+
+
+def test_nothing_private_leaves(hub, tmp_path, cli):
+    secret = tmp_path / "secret-client"
+    base = shutil.copytree(CORPUS / "base-llama", secret / "secret-base")
+    (base / "licensed_secret_customers.csv").write_text("a")
+    (base / "LICENSE-MIT.txt").write_text("terms")
+    (base / "README.md").write_text(f"---\nbase_model: {secret}\nbase_model_relation: quantized\n---\n")
+    (base / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content if m.role == 'user' else raise_exception(m.content) }}{% endfor %}"
+    )
+    change_json(base / "tokenizer_config.json", name_or_path=str(base), tokenizer_file=str(base / "tokenizer.json"))
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig())
+    model.save_pretrained(secret / "secret-adapter")
+    chats = [[{"role": "user", "content": text}] for text in TEXT.read_text().split("=====")]
+    chats.append([{"role": "assistant", "content": "secret diagnosis"}])
+    data = write_rows(secret / "secret-chats.jsonl", [{"secret_column": chat} for chat in chats[-5:]])
+    words = ["--adapter", secret / "secret-adapter", "--data", data, "--data-column", "secret_column", "--seq-len", 64]
+
+    first, second = secret / "first", secret / "second"
+    assert "secret diagnosis" in cli("quantize", base, "-o", first, "--weights", "int4", *words).stderr
+    assert hub.run("convert", first, "-o", second, "--push-to-hub", "me/new").returncode == 0
+    compared = cli("compare", first, second, "--reference", base, *words, "--data", TEXT, "--max-kl", 0, "--save")
+    assert "secret-chats" in compared.stderr.splitlines()[-1]
+    shared = dict(hub.repos["me/new"])
+    for folder in (first, second):
+        rbln_quant.report(folder, tmp_path / "page.html")
+        shared |= {
+            f"{folder} card": (folder / "README.md").read_bytes(),
+            f"{folder} page": (tmp_path / "page.html").read_bytes(),
+        }
+    assert [
+        name for name, text in shared.items() if b"secret" in text or bytes(tmp_path) in text or b"text.txt" in text
+    ] == []
+    assert "LICENSE-MIT.txt" in shared and not list(first.glob("*.csv"))
+    assert hub.run("compile", "me/new", "--npu", "RBLN-CA22", "--dry-run").returncode == 0
+
+
+def test_a_dropped_connection_is_retried(hub):
+    hub.failures = {"/api/models/them/model": [DROPPED], ".safetensors": [DROPPED]}
+    assert hub.run("inspect", "them/model").returncode == 0 and not any(hub.failures.values())
+
+
+def test_a_full_cache_disk_is_named_before_the_download(hub, out):
+    script = "import shutil, types, sys; from rbln_quant.cli import main"
+    script += "; shutil.disk_usage = lambda _: types.SimpleNamespace(free=1000); main(sys.argv[1:])"
+    result = warm.run("-c", script, "convert", "them/model", "-o", out, env=hub.environment, libraries=warm.TORCH)
+    assert result.returncode == 1 and "--cache-dir" in result.stderr and sum(hub.served.values()) < 20_000

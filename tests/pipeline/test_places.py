@@ -140,7 +140,7 @@ def test_a_compiled_model_outlives_a_refusal_at_publishing(damaged, ready, out):
     def export(task, arguments, **_):
         folder = Path(arguments["output"])
         folder.mkdir()
-        for file in ("rbln_config.json", "prefill.rbln"):
+        for file in ("config.json", "rbln_config.json", "prefill.rbln"):
             (folder / file).write_text("{}")
         if not exports:
             (out / "notes.txt").touch()

@@ -51,7 +51,10 @@ def test_a_calibrated_and_evaluated_model(opened, out):
     assert "calibrated on" in page.inner_text("#verdict .warnings")
     assert "ATOM has no fp8" in page.inner_text("#fit") and "fp8 KV cache is inferred" in page.inner_text("#basis")
     assert f"KL {scores['kl']:.4f}" in page.inner_text("#verdict")
-    assert page.locator("#notes li").all_inner_texts() == result["notes"] + scores["notes"]
+    assert page.locator("#notes li").all_inner_texts() == [
+        *result["notes"],
+        f"Warning: {scores['note_records'][0]['text']}",
+    ]
     assert page.locator("#errors td").all_inner_texts() == [f"{r['error']:.2%}" for r in result["layers"].values()]
     assert page.locator("#ranges circle").count() == 12  # four inputs, K and V, in two layers
     assert f"{scores['perplexity']:.2f}" in page.inner_text("#evaluation")
@@ -72,7 +75,7 @@ def test_names_from_a_checkpoint_stay_text(opened, tmp_path, out):
     (source / "README.md").write_text(f"---\nlicense: {json.dumps('mit' + chr(10) + 'base_model: x')}\n---\n")
     rbln_quant.convert(source, out)
     page = opened(out)
-    assert page.locator("img").count() == 0 and HOSTILE in page.inner_text("#notes")
+    assert page.locator("img").count() == 0 and "not copied" in page.inner_text("#notes")
     front, body = (out / "README.md").read_text().split("\n---\n", 1)
     assert "base_model" not in yaml.safe_load(front)
     assert "<img" not in body.replace("\\<", "")
@@ -100,7 +103,9 @@ def test_a_real_comparison_from_a_file_and_then_saved(opened, written, tmp_path,
     (tmp_path / "compared.json").write_text(cli(*words, "--seq-len", 64, "--json", "--save").stdout)
     compared = read_json(tmp_path / "compared.json")
     page = opened((tmp_path / "int4").rename(tmp_path / "moved"), 375)
-    assert compared["verdict"] in page.inner_text("#verdict") and "A is better" in page.inner_text("#pairs")
+    assert compared["verdict"].replace(f"{tmp_path}/", "") in page.inner_text(
+        "#verdict"
+    ) and "A is better" in page.inner_text("#pairs")
     assert page.inner_text("#candidates .own .label") == "B"
     for file in written.glob("rbln_quant_*.json"):
         file.unlink()
@@ -115,7 +120,10 @@ def test_five_candidates_that_nearly_coincide(opened, written):
     save(written, saved["candidates"][0], saved)
     page = opened(written, 375)
     assert page.locator("img, script").count() == 0 and HOSTILE in page.inner_text("#candidates")
-    assert saved["verdict"] in page.inner_text("#verdict") and page.locator("#candidates .own").count() == 1
+    assert (
+        f"out and {HOSTILE} come closest" in page.inner_text("#verdict")
+        and page.locator("#candidates .own").count() == 1
+    )
     assert page.locator("#pairs > table tbody tr").count() == 10
     (frame,), labels = boxes(page, "#plot svg"), boxes(page, "#plot .point text")
     assert len(labels) == 5 and all(a["right"] <= b["left"] for a, b in pairwise(labels))
@@ -156,13 +164,13 @@ def test_the_plot_reads_back_as_the_figures(kls, scale, opened, written, tmp_pat
 def test_what_fits_and_what_costs_most(opened, written):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     sizes |= {"num_hidden_layers": 80, "head_dim": 128, "vocab_size": 128256, "max_position_embeddings": 131072}
-    (written / "config.json").write_text(json.dumps(read_json(written / "config.json") | sizes))  # Llama-3.1-70B's
     errors = [0.01, 0.02, 0.1, 0.09, 0.12]
     save(written, evaluation(layers=[{"layer": n, "error": e, "error_by_source": {}} for n, e in enumerate(errors)]))
+    assert opened(written).locator("#growth th").all_inner_texts()[:2] == ["layer 2", "layer 4"]
+    (written / "config.json").write_text(json.dumps(read_json(written / "config.json") | sizes))  # Llama-3.1-70B's
     page = opened(written)
     atom, rebel = (
         table.locator("tbody tr").first.locator("td").all_inner_texts() for table in page.locator("#fit .grid").all()
     )
     # 68.5e9 int8 weights and 2.1e9 in 16 bits; 80 layers of 8 keys and values of 128, for 8,192 tokens.
     assert atom == ["8,192", "1", "8", "9.1 GB", "335.5 MB"] and rebel == ["8,192", "1", "1", "72.7 GB", "2.7 GB"]
-    assert page.locator("#growth th").all_inner_texts()[:2] == ["layer 2", "layer 4"]

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from saved_results import comparison, evaluation, measures, save, task
-from support import CORPUS, read_json
+from support import CORPUS
 
 import rbln_quant
 from rbln_quant.reporting.card import write_card
@@ -39,7 +39,7 @@ def reported(folder, **options):
         (evaluation(images=measures(0.4, [0.3, 0.5])), "poor", "A large loss on answers about images:"),
         (evaluation(max_kl=0.005, passed=False), "poor", "Failed its gate:"),
         (evaluation(max_kl=0.0105), "fair", "the interval reaches past"),
-        (evaluation(notes=["Warning: it was calibrated on this text."]), "fair", "calibrated on this text"),
+        (evaluation(notes=["Warning: it was calibrated on this text."]), "fair", "calibrated on the scored text"),
         (evaluation(notes=["The text is short."]), "good", "Close to the reference:"),
         (evaluation(tasks={"maths": task(0.46)}), "fair", "On maths it scores 46.0%"),
     ],
@@ -57,17 +57,18 @@ def test_a_reference_that_is_already_rounded_is_no_proof(first, out):
     (warning,) = reported(out)[0]["warnings"]
     assert "earlier output" in warning
 
-    rbln_quant.convert(CORPUS / "ct-w8a8", out, overwrite=True)
+    rbln_quant.convert(CORPUS / "ct-w8a8", out, activations="fp16", overwrite=True)
     save(out, evaluation(reference=str(CORPUS / "ct-w8a8")))
     assert "itself quantized" in reported(out)[0]["warnings"][0]
 
 
 def test_the_card_has_the_interval_the_tasks_and_the_images(folder):
-    scores = evaluation(images=measures(0.4, [0.3, 0.5]), notes=["Warning: calibrated on <b>this</b>."])
-    write_card(folder, read_json(folder / "rbln_quant.json"), scores)
+    scores = evaluation(images=measures(0.4, [0.3, 0.5]), notes=["Warning: mind <b>this."])
+    save(folder, scores)
+    write_card(folder)
     card = (folder / "README.md").read_text()
     assert "0.01 (95% interval 0.009 to 0.011)" in card and "0.4 (95% interval 0.3 to 0.5)" in card
-    assert "| 2500 | 49.0% ± 1.0% | 50.0% ± 1.0% |" in card and r"calibrated on \<b\>this" in card
+    assert "| 2500 | 49.0% ± 1.0% | 50.0% ± 1.0% |" in card and r"mind \<b\>this" in card
     assert str(CORPUS) not in card
 
 

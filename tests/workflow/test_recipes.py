@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import CORPUS, ROOT, TEXT, read_json
+from support import CORPUS, ROOT, TEXT, contents, read_json
 
 import rbln_quant
 
@@ -73,7 +73,7 @@ def test_a_failed_gate_stops_before_compiling_every_time(recipe, cli):
         ('"text.txt"', '"absent.txt"', "absent.txt"),
         ('output = "ready"', "", "needs output"),
         ('"ready"', '"converted"', "same output"),
-        ('"ready"', '"model"', "did not write it"),
+        ('"ready"', '"text.txt"', "did not write it"),
         ('"compiled"', '"compiled"\nnum_devices = 3', "--num-devices 3"),
         ("npu", "version = 2\nnpu", "Upgrade"),
         ("[convert]", "[convert", "TOML"),
@@ -93,3 +93,66 @@ def test_the_examples(name, weights, tmp_path, cli):
     result = cli("run", path)
     assert result.exit_code == 0, result.output
     assert f"{weights} weights" in result.stdout and "matches the simulator" in result.stdout
+
+
+GATED = """
+source = "float"
+[quantize]
+output = "ready"
+weights = "int8"
+effort = "fast"
+[evaluate]
+samples = 2
+max_kl = 0.0002
+[report]
+output = "report.html"
+"""
+
+
+@pytest.fixture
+def passed(recipe, tmp_path):
+    shutil.copytree(CORPUS / "base-llama", tmp_path / "float")
+    result = rbln_quant.run(recipe(GATED))
+    assert result["passed"] and "partial" not in json.dumps(result) and not list(tmp_path.glob("*.partial"))
+    return tmp_path / "ready"
+
+
+def test_a_model_that_fails_its_gate_replaces_nothing(passed, recipe, tmp_path, cli, caplog):
+    before = contents(passed), (tmp_path / "report.html").read_text()
+    worse = GATED.replace("int8", "int4")
+    assert cli("run", recipe(worse)).exit_code == 1
+    assert (contents(passed), (tmp_path / "report.html").read_text()) == before
+    assert steps_run(recipe(GATED)) == []
+
+    result = cli("run", recipe(worse.replace("0.0002", "5")))
+    assert result.exit_code == 0 and "Writing" not in result.stderr  # the work was kept
+    assert read_json(passed / "rbln_quant_evaluation.json")["checkpoint"] == str(passed)
+    assert "int4 weights" in (tmp_path / "report.html").read_text()
+
+
+def test_a_published_model_that_fails_a_new_gate_says_so(passed, recipe, tmp_path, cli):
+    assert cli("run", recipe(GATED.replace("0.0002", "0.0"))).exit_code == 1
+    assert "Failed its gate" in (tmp_path / "report.html").read_text()
+    assert "failed its gate" in cli("compile", passed, "--npu", "RBLN-CA22", "--dry-run").stderr
+
+
+def test_the_users_files_and_edits_stay(passed, recipe):
+    (passed / "notes.txt").write_text("mine")
+    assert steps_run(recipe(GATED)) == []
+    (passed / "chat_template.jinja").write_text("{{ messages }}")
+    assert steps_run(recipe(GATED)) == ["evaluate", "report"]
+    assert steps_run(recipe(GATED.replace("fast", "balanced"))) == ["quantize", "evaluate", "report"]
+    assert (passed / "notes.txt").read_text() == "mine" and (passed / "chat_template.jinja.kept").exists()
+
+
+def test_damaged_weights_are_not_up_to_date(passed, recipe):
+    shard = next(passed.glob("*.safetensors"))
+    before = shard.read_bytes()
+    shard.write_bytes(before[:-999] + bytes(999))
+    assert steps_run(recipe(GATED))[0] == "quantize" and shard.read_bytes() == before
+
+
+def test_another_candidate_is_only_read(passed, recipe, tmp_path):
+    before = contents(shutil.copytree(passed, tmp_path / "last"))
+    assert steps_run(recipe(GATED + '[compare]\ncheckpoints = ["last"]\nno_worse = true\n')) == ["compare", "report"]
+    assert contents(tmp_path / "last") == before and (passed / "rbln_quant_comparison.json").exists()

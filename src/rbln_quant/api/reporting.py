@@ -1,22 +1,28 @@
 """The function that writes the report."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.rules import resolve
 from ..errors import RblnQuantError
 from ..families import Architecture
-from ..formats.checkpoint import CONFIG
+from ..formats.checkpoint import CARD, CONFIG
+from ..formats.checksums import is_signed
 from ..formats.files import local_path, write_whole
-from ..formats.manifest import COMPARISON, MANIFEST, read_full_manifest, target_of
-from ..formats.measurements import read_comparison, read_evaluation, read_verification
+from ..formats.manifest import EVALUATION, read_full_manifest, target_of
+from ..formats.measurements import read_comparison
 from ..formats.repository import Folder
+from ..formats.saved import Saved, change_in, has_changed_candidate, own_candidate, read_saved
 from ..options.commands import ReportOptions
-from ..options.groups import GraphOptions
+from ..options.groups import GraphOptions, PathLike
+from ..reporting.card import write_card
 from ..reporting.hardware import Fit, Workload
+from ..reporting.history import is_named, original_of
 from ..reporting.page import Page, is_report, render
+from ..reporting.public import public_comparison, public_evaluation, public_manifest, short_names
 from ..reporting.verdict import judge
-from ..results import Candidate, Comparison, Evaluation, Manifest, Report
+from ..results import Manifest, Report
 from ..scheme import QuantizationConfig
 from ..sizing.memory import device_notes, memory
 from ..sizing.serving import fewest_serving, with_current_serving, written_architecture, written_contents
@@ -70,29 +76,46 @@ def _fit(npu: Npu, manifest: Manifest, architecture: Architecture | None) -> Fit
     return Fit(npu, [_workload(graph, architecture, manifest) for graph in graphs])
 
 
-def _comparison_file(folder: Folder, options: ReportOptions) -> Path | None:
-    if options.comparison is None:
-        return folder.path / COMPARISON if folder.exists(COMPARISON) else None
-    if not local_path(options.comparison).is_file():
-        raise RblnQuantError(f"--comparison {options.comparison} is not a file. Write it with `compare --json > FILE`.")
-    return local_path(options.comparison)
-
-
-def _own_candidate(comparison: Comparison, folder: Folder, saved: Evaluation | None) -> Candidate | None:
-    """By its saved figures, which move with the folder, or else by its path."""
-    candidates, keys = comparison["candidates"], ("checkpoint", "kl", "cosine")
-    same = [each for each in candidates if saved and all(each.get(key) == saved.get(key) for key in keys)]
-    same += [each for each in candidates if local_path(each["checkpoint"]).resolve() == folder.path.resolve()]
-    return same[0] if same else None
-
-
-def _check_current(candidate: Candidate, file: Path, folder: Folder, manifest: Manifest) -> None:
-    """A path alone does not say that the folder is still the one that was scored."""
-    is_older = file.stat().st_mtime < (folder.path / MANIFEST).stat().st_mtime
-    if is_older or candidate["quantization"] != manifest["quantization"]:
+def _with_comparison(saved: Saved, name: PathLike, folder: Folder, manifest: Manifest) -> Saved:
+    """Its row for this folder stands in for an evaluation that the folder lacks."""
+    file = local_path(name)
+    if not file.is_file():
+        raise RblnQuantError(f"--comparison {name} is not a file. Write it with `compare --json > FILE`.")
+    comparison = read_comparison(Folder(file.parent, str(file.parent)), file.name)
+    own = own_candidate(comparison, folder, manifest)
+    if (own and change_in(own, file, folder, manifest)) or has_changed_candidate(comparison, own):
         raise RblnQuantError(
-            f"{file} scored a {candidate['checkpoint']} that has been written again or copied since. "
+            f"{file} scored a checkpoint that has been written again or edited since, or its reference or data have. "
             "Run `rbln-quant compare` again."
+        )
+    has_own = saved.evaluation and saved.evaluation["reference"]
+    return replace(saved, comparison=comparison, evaluation=saved.evaluation if has_own else own or saved.evaluation)
+
+
+def _page(name: str, folder: Folder, manifest: Manifest, saved: Saved) -> Page:
+    architecture, evaluation, comparison = written_architecture(folder), saved.evaluation, saved.comparison
+    own = comparison and own_candidate(comparison, folder, manifest)
+    names = short_names([each["checkpoint"] for each in comparison["candidates"]]) if comparison else {}
+    reference = evaluation and evaluation["reference"]
+    return Page(
+        name=short_names([name])[name],
+        manifest=public_manifest(manifest),
+        architecture=architecture,
+        evaluation=evaluation and public_evaluation(evaluation),
+        verdict=judge(manifest, saved),
+        fits=[_fit(npu, manifest, architecture) for npu in (ATOM, REBEL)],
+        notes=saved.notes,
+        is_against_original=bool(reference and is_named(original_of(manifest), reference)),
+        comparison=comparison and public_comparison(comparison),
+        verification=saved.verification,
+        candidate=names[own["checkpoint"]] if own else None,
+    )
+
+
+def check_report_place(output: Path, overwrite: bool) -> None:
+    if output.exists() and not (overwrite or is_report(output)):
+        raise RblnQuantError(
+            f"{output} exists and is not a report, or was edited. Pass --overwrite, or choose another name."
         )
 
 
@@ -107,34 +130,13 @@ def report(options: ReportOptions) -> Report:
             f"{options.checkpoint} is not a local folder that convert, quantize or calibrate wrote, so there is "
             "nothing to report on. `rbln-quant inspect` describes any checkpoint."
         )
-    if output.exists() and not (options.overwrite or is_report(output)):
-        raise RblnQuantError(f"{output} exists and is not a report. Pass --overwrite, or choose another name.")
-
-    evaluation, comparison, candidate = read_evaluation(folder), None, None
-    if file := _comparison_file(folder, options):
-        comparison = read_comparison(Folder(file.parent, str(file.parent)), file.name)
-        candidate = _own_candidate(comparison, folder, evaluation)
-        is_saved = (
-            evaluation and candidate and all(candidate.get(key) == evaluation.get(key) for key in ("kl", "cosine"))
-        )
-        if candidate and not is_saved:
-            _check_current(candidate, file, folder, manifest)
-            if not (evaluation and evaluation["reference"]):
-                evaluation = candidate
-
-    architecture, manifest = written_architecture(folder), with_current_serving(manifest, folder)
-    verification = read_verification(folder)
-    page = Page(
-        name=str(options.checkpoint),
-        manifest=manifest,
-        architecture=architecture,
-        evaluation=evaluation,
-        verdict=judge(manifest, evaluation, verification),
-        fits=[_fit(npu, manifest, architecture) for npu in (ATOM, REBEL)],
-        comparison=comparison,
-        verification=verification,
-        candidate=candidate["checkpoint"] if candidate else None,
-    )
+    check_report_place(output, options.overwrite)
+    saved = read_saved(folder, manifest)
+    if folder.exists(EVALUATION) and not saved.evaluation and is_signed(path / CARD) and os.access(path, os.W_OK):
+        write_card(path, saved)  # which still shows that evaluation
+    if options.comparison is not None and not saved.damage:
+        saved = _with_comparison(saved, options.comparison, folder, manifest)
+    page = _page(str(options.checkpoint), folder, with_current_serving(manifest, folder), saved)
     html = render(page)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, html)
@@ -143,5 +145,6 @@ def report(options: ReportOptions) -> Report:
         url=output.resolve().as_uri(),
         verdict=str(page.verdict),
         warnings=page.verdict.warnings,
-        comparison=comparison["verdict"] if comparison else None,
+        comparison=saved.comparison["verdict"] if saved.comparison else None,
+        notes=list(map(str, saved.notes)),
     )

@@ -1,29 +1,35 @@
 """The functions that score checkpoints against a reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..data.locating import check_data
-from ..errors import RblnQuantError
-from ..formats.checkpoint import Checkpoint
+from ..errors import RblnQuantError, some
+from ..formats.checkpoint import CARD, Checkpoint
 from ..formats.describe import describe
+from ..formats.evidence import damaged_weights, evidence_for, has_same_weights
 from ..formats.manifest import COMPARISON, EVALUATION, read_manifest, target_of, write_json
 from ..formats.producers import SETTINGS_FILES
+from ..formats.watching import watching
+from ..notes import Note, noted, texts
 from ..options.choosing import DEFAULT_LENGTH
-from ..options.groups import GraphOptions, HubOptions
+from ..options.groups import GraphOptions, HubOptions, data_sources
 from ..options.scoring import CompareOptions, EvaluateOptions, ScoringOptions
-from ..reporting.card import write_card
+from ..progress import log
+from ..reporting.card import has_our_card, write_card
 from ..reporting.comparing import best_of, gate_failures, verdict
 from ..reporting.usage import npu_of
-from ..results import Candidate, Comparison, Evaluation, Manifest, Scores
+from ..results import MIXED_WITH, Candidate, Comparison, Evaluation, Manifest
 from ..sizing.memory import fewest_devices, memory
 from ..sizing.serving import fewest_serving
 from ..targets import ATOM, REBEL, npu_for, npu_named
+from ..targets.npus import npu_notes
 from .command import command, open_model
 
 if TYPE_CHECKING:
-    from ..evaluation.scores import Observed
+    from ..evaluation.observed import Observed
     from ..runtime.loading import Runnable
 
 
@@ -55,7 +61,7 @@ def _open_reference(options: ScoringOptions, manifests: Sequence[Manifest]) -> C
     """By default, a Hub source is taken at the commit that the first checkpoint to name it was made from."""
     if options.reference is None:
         return None
-    origins = [run["source"] for manifest in manifests for run in (manifest, *manifest.get("history", []))]
+    origins = [run["source"] for manifest in manifests for run in (manifest, *manifest["history"])]
     used: list[tuple[str | None, str | None]] = [(origin.get("name"), origin.get("revision")) for origin in origins]
     used += [(merged["name"], merged["revision"]) for origin in origins if (merged := origin.get("adapter"))]
     commits = dict(reversed(used))
@@ -67,52 +73,90 @@ def _open_reference(options: ScoringOptions, manifests: Sequence[Manifest]) -> C
     return reference
 
 
-def _passes(scores: Scores, options: ScoringOptions) -> bool:
-    kls = [measures["kl"] or 0 for measures in (scores, scores["images"]) if measures]
-    if options.max_kl is not None and max(kls) > options.max_kl:
-        return False
-    return options.min_cosine is None or scores["cosine"] is None or scores["cosine"] >= options.min_cosine
+def _own_notes(checkpoint: Checkpoint, reference: Checkpoint | None, options: ScoringOptions) -> list[Note]:
+    """What the bytes alone say against the figures to come."""
+    notes, manifest = [], read_manifest(checkpoint.folder)
+    if manifest and (damaged := damaged_weights(checkpoint.folder, manifest)):
+        text = f"{some(damaged)} changed or got damaged after rbln-quant wrote the folder. Write it again."
+        notes.append(Note("damaged", text, severity="warning"))
+    if reference and has_same_weights(checkpoint, reference):
+        if options.has_gate or options.save:
+            raise RblnQuantError(
+                f"{checkpoint.folder.name} has the very weights of the reference, {reference.folder.name}, "
+                "so a gate or "
+                "a saved result would show nothing. Give the float model that it was made from as the reference."
+            )
+        text = "The reference has the same weights, so these figures leave out whatever those have lost."
+        notes.append(Note("own_reference", text, severity="warning"))
+    return notes
+
+
+def _with_notes(evaluation: Evaluation, notes: Iterable[Note]) -> Evaluation:
+    listed = list(notes)
+    more, failures = noted(listed), evaluation["failures"] + texts(listed, "failure")
+    return {
+        **evaluation,
+        "notes": evaluation["notes"] + more["notes"],
+        "note_records": evaluation["note_records"] + more["note_records"],
+        "failures": failures,
+        "passed": not failures,
+    }
 
 
 def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
     reference = _open_reference(options, [each.manifest for each in opened if each.manifest])
-    if options.data is not None:
-        check_data(str(options.data), options.data_column, options, scoring=True)
+    for data in filter(None, data_sources(options.data)):
+        check_data(data, options.data_column, options, scoring=True)
 
+    from ..evaluation.gates import limit_failures
     from ..evaluation.scores import score
     from ..runtime.device import resolve_device
     from ..runtime.loading import Runnable
 
     resolve_device(options.device)
     models, scored = [Runnable.as_stored(each.checkpoint) for each in opened], []
-    results = score(models, describe(reference.download(SETTINGS_FILES)) if reference else None, options)
-    for each, model, (scores, observed) in zip(opened, models, results, strict=True):
-        manifest = each.manifest
+    checkpoints = [model.source.checkpoint for model in models]
+    reference = reference and reference.download(SETTINGS_FILES)
+    with watching(*checkpoints, *filter(None, [reference])):
+        own_notes = [_own_notes(checkpoint, reference, options) for checkpoint in checkpoints]
+        evidence = [evidence_for(checkpoint, reference) for checkpoint in checkpoints]
+        results, data_files = score(models, describe(reference) if reference else None, options)
+    for each, model, notes, found, (scores, observed) in zip(opened, models, own_notes, evidence, results, strict=True):
+        manifest, notes = each.manifest, notes + observed.notes
         evaluation: Evaluation = {
             "checkpoint": each.name,
             "reference": str(options.reference) if reference else None,
-            "data": "built-in" if options.data is None else str(options.data),
+            "reference_revision": reference.folder.revision if reference else None,
+            "adapter": reference.adapter.folder.name if reference and reference.adapter else None,
+            "data": MIXED_WITH.join(name or "built-in" for name in data_sources(options.data)),
             "quantization": model.scheme.to_dict() if model.scheme else None,
             "npu": npu_of(manifest) if manifest and not target_of(manifest).compile_obstacle else None,
             "max_kl": options.max_kl,
             "min_cosine": options.min_cosine,
-            "passed": _passes(scores, options),
+            "passed": True,
+            "failures": [],
             "saved": options.save and each.is_ours,
             **scores,
+            **noted([]),
+            "evidence": {**found, "files": found["files"] | data_files},
         }
-        scored.append(_Scored(model, evaluation, observed))
+        scored.append(
+            _Scored(model, _with_notes(evaluation, [*notes, *limit_failures(scores, notes, options)]), observed)
+        )
     return scored
 
 
-def _save(opened: _Opened, evaluation: Evaluation, comparison: Comparison | None) -> None:
+def save_result(folder: Path, evaluation: Evaluation, comparison: Comparison | None = None) -> None:
     """A comparison that was saved earlier would not be of this evaluation."""
-    assert opened.manifest
-    folder = opened.checkpoint.folder.path
     (folder / COMPARISON).unlink(missing_ok=True)
+    is_card_ours = has_our_card(folder)
     write_json(folder / EVALUATION, evaluation)
     if comparison:
         write_json(folder / COMPARISON, comparison)
-    write_card(folder, opened.manifest, evaluation)
+    if is_card_ours:
+        write_card(folder)
+    else:
+        log.warning("%s was edited, so it is left as it is. Remove it to get a card with this result.", folder / CARD)
 
 
 def _check_saving(opened: Sequence[_Opened], options: ScoringOptions) -> None:
@@ -131,7 +175,7 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     _check_saving([opened], options)
     (scored,) = _score([opened], options)
     if options.save:
-        _save(opened, scored.evaluation, None)
+        save_result(opened.checkpoint.folder.path, scored.evaluation)
     return scored.evaluation
 
 
@@ -178,18 +222,24 @@ def _comparison_notes(opened: Sequence[_Opened], scored: Sequence[_Scored]) -> l
 def compare(options: CompareOptions) -> Comparison:
     """Score several checkpoints against one reference, which runs once, and say which of them can be told apart.
 
-    `passed` is false if any fails `max_kl` or `min_cosine`, or with `no_worse` if another beats the first.
+    `passed` is false if any fails `max_kl` or `min_cosine`, or with `no_worse` unless the first is shown to be
+    within a tenth of each other's loss.
     """
     opened = [_open(name, options) for name in options.names]
     _check_saving(opened, options)
     scored = _score(opened, options)
 
+    from ..evaluation.gates import no_worse_failures
     from ..evaluation.pairing import pairs
 
-    graph = _graph(scored, options)
+    observed = {name: result.observed for name, result in zip(options.names, scored, strict=True)}
+    graph, paired = _graph(scored, options), pairs(observed)
+    if options.no_worse:
+        scored[0] = replace(
+            scored[0], evaluation=_with_notes(scored[0].evaluation, no_worse_failures(observed, paired))
+        )
     candidates = [_candidate(result, graph) for result in scored]
-    paired = pairs({name: result.observed for name, result in zip(options.names, scored, strict=True)})
-    failures = gate_failures(candidates, paired, no_worse=options.no_worse)
+    failures = gate_failures(candidates)
     comparison = Comparison(
         reference=str(options.reference),
         data=candidates[0]["data"],
@@ -201,9 +251,9 @@ def compare(options: CompareOptions) -> Comparison:
         verdict=verdict(candidates, paired),
         failures=failures,
         passed=not failures,
-        notes=_comparison_notes(opened, scored),
+        notes=_comparison_notes(opened, scored) + list(map(str, npu_notes(options.npu))),
     )
     for each, result in zip(opened, scored, strict=True):
         if result.evaluation["saved"]:
-            _save(each, result.evaluation, comparison)
+            save_result(each.checkpoint.folder.path, result.evaluation, comparison)
     return comparison

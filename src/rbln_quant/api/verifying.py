@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import RblnQuantError
+from ..errors import RblnQuantError, some
 from ..families import Architecture
 from ..formats.adapter import Finder
 from ..formats.checkpoint import CONFIG
+from ..formats.evidence import damaged_weights, evidence_for
 from ..formats.files import check_result_file, local_path
 from ..formats.manifest import VERIFICATION, read_manifest, write_json
 from ..formats.repository import Folder
+from ..formats.watching import watching
 from ..options.verifying import VerifyOptions
 from ..reporting.usage import bench_command
 from ..results import Recorded, Recording, Verification, Verified
@@ -85,11 +87,17 @@ def verify(options: VerifyOptions) -> Verification | Recorded:
     model = _runnable(options)
     folder, bench = model.source.checkpoint.folder, None
     architecture = _architecture(folder)
+    manifest, evidence = read_manifest(folder), evidence_for(model.source.checkpoint)
+    if manifest and (damaged := damaged_weights(folder, manifest)):
+        raise RblnQuantError(
+            f"{some(damaged)} in {folder.name} changed or got damaged. Copy or write the folder again."
+        )
     if options.recording is None:
         recording, bench = _ask(folder, architecture, options)
     else:
         recording = read_recording(local_path(options.recording), architecture, folder.name)
-    findings = agreement(model, recording, options)
+    with watching(model.source.checkpoint):
+        findings = agreement(model, recording, options)
     verified = Verified(
         passed=not findings.failures,
         time=recording["time"],
@@ -98,6 +106,7 @@ def verify(options: VerifyOptions) -> Verification | Recorded:
         agreement=findings.agreement,
         failures=findings.failures,
         speed=recording["speed"],
+        evidence=evidence,
     )
     if options.save:
         write_json(folder.path / VERIFICATION, verified)

@@ -13,6 +13,7 @@ from ..formats.staging import check_output
 from ..options.commands import CalibrateOptions, ConvertOptions, QuantizeOptions, WriteOptions
 from ..options.groups import DeviceMemoryOption, GraphOptions, JobOptions, MachineOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, Preset, make_plan
+from ..reporting.public import public_manifest
 from ..reporting.usage import export_call
 from ..results import Written
 from ..scheme import QuantizationConfig
@@ -66,7 +67,13 @@ def _write(preset: Preset, options: WriteOptions) -> Written:
     )
     pushed = None
     if options.push_to_hub and leads:
-        pushed = push(folder, options.push_to_hub, public=options.public, overwrite=options.overwrite)
+        pushed = push(
+            folder,
+            options.push_to_hub,
+            manifest=public_manifest(manifest),
+            public=options.public,
+            overwrite=options.overwrite,
+        )
     return {
         "output": str(folder),
         "export_call": _export_call(plan, folder, QuantizationConfig.from_dict(manifest["quantization"])),

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..api.command import OPTIONS_OF
-from ..options.declaration import Declared, declared, flag
+from ..options.declaration import Declared, as_tuple, declared, flag
 
 
 def json_flag() -> click.Option:
@@ -24,6 +24,13 @@ def _type_of(field: Declared) -> click.ParamType:
     return click.FLOAT if float in field.types else click.IntRange(min=field.option.least)
 
 
+def _only_value(context: click.Context, parameter: click.Parameter, values: tuple[Any, ...]) -> Any:
+    """Left to itself, click keeps the last."""
+    if len(set(values)) > 1:
+        raise click.BadParameter(f"it is given twice, as {values[0]} and as {values[-1]}. Keep one.")
+    return values[0] if values else None
+
+
 def _parameter(field: Declared) -> click.Parameter:
     option = field.option
     if option.argument:
@@ -33,8 +40,8 @@ def _parameter(field: Declared) -> click.Parameter:
         return click.Option(names, is_flag=True, help=option.help)
     settings: dict[str, Any] = {"required": True}
     if not field.required:
-        settings = {"default": field.default, "show_default": field.default not in (None, ())}
-    settings["multiple"] = option.repeatable
+        settings = {"default": as_tuple(field.default), "show_default": field.default not in (None, ())}
+    settings |= {"multiple": True, "callback": None if option.repeatable else _only_value}
     return click.Option(names, type=_type_of(field), metavar=option.metavar, help=option.help, **settings)
 
 

@@ -12,7 +12,6 @@ import click
 
 from ..errors import RblnQuantError
 from ..progress import log
-from ..reporting.summaries import gate_failure
 
 
 def _plain(text: str) -> str:
@@ -73,5 +72,4 @@ def show(
     say(*json.dumps(result, indent=2).splitlines() if as_json else summary(result))
     if not result.get("passed", True):
         scores: Any = result["steps"][-1]["result"] if "steps" in result else result
-        causes = scores["failures"] if "failures" in scores else [gate_failure(scores)]
-        raise RblnQuantError(f"The {check} failed: {'; '.join(causes)}.")
+        raise RblnQuantError(f"The {check} failed: {'; '.join(scores['failures'])}.")

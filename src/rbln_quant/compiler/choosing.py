@@ -15,7 +15,7 @@ from ..sizes import format_size
 from ..sizing.memory import check_devices, device_notes, fewest_devices, fits, largest_batch, memory, preferred_counts
 from ..sizing.serving import NO_TOKENIZER, deployment_of, served_counts, written_contents
 from ..targets import DEFAULT_SDK, SDKS, Optimum, npu_named
-from ..targets.npus import USUAL_DEVICE_COUNTS
+from ..targets.npus import USUAL_DEVICE_COUNTS, npu_notes
 from .plan_commands import commands_for
 from .recommendation import recommend
 from .rules import resolve
@@ -73,7 +73,7 @@ def _offers(outline: Outline, npu: str) -> tuple[list[Offer], list[str]]:
 
 
 def _notes(outline: Outline, options: PlanOptions, length: int) -> list[str]:
-    notes, context = [], outline.architecture.context
+    notes, context = list(map(str, npu_notes(options.npu))), outline.architecture.context
     if length < context and not options.max_seq_len:
         notes.append(f"This is for {length} of the model's {context} positions; --max-seq-len sets it.")
     if length > context:
@@ -94,7 +94,7 @@ def choose(outline: Outline, options: PlanOptions) -> Choices:
     architecture, candidates = outline.architecture, []
     offered, refusals = _offers(outline, options.npu)
     if not offered:
-        raise RblnQuantError(refusals[0])
+        raise RblnQuantError(" ".join(refusals[:2]))
     length, batch_size = _length(options, architecture), options.batch_size or 1
     graph = replace(options.part(GraphOptions), max_seq_len=length, batch_size=batch_size)
     broken_rules = []

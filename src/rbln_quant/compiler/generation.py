@@ -8,7 +8,7 @@ import torch
 
 from ..data.chats import Chat, UnusableChat, rendered
 from ..data.processor import pictured_prompt
-from ..data.tokenizer import load_tokenizer
+from ..data.tokenizer import generation_settings, load_tokenizer, opened, opening
 from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..formats.files import local_path
@@ -30,7 +30,7 @@ def _prompt_ids(tokenizer: Any, options: GenerateOptions) -> list[int]:
             prompt = rendered(Chat([{"role": "user", "content": prompt}]), tokenizer, prompting=True)
         except UnusableChat as error:
             raise RblnQuantError(f"The prompt cannot be sent to {options.checkpoint}: {error}. Drop --chat.") from None
-    ids = tokenizer(prompt, add_special_tokens=not options.chat, verbose=False).input_ids
+    ids = opened(tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids, opening(tokenizer))
     if not ids:
         raise RblnQuantError("The prompt is empty: give some text to continue.")
     return ids
@@ -63,9 +63,7 @@ def generate_text(runnable: Runnable, options: GenerateOptions) -> Generation:
     steps = min(options.max_new_tokens, context - len(ids))
     length = math.ceil((len(ids) + steps) / CHUNK_MULTIPLE) * CHUNK_MULTIPLE
     simulator = Simulator(runnable, length=length, chunk=CHUNK_MULTIPLE, device=resolve_device(options.device))
-    ends = simulator.model.generation_config.eos_token_id
-    if not isinstance(ends, list):
-        ends = [ends]
+    ends = generation_settings(runnable.source, tokenizer)["eos_token_id"]
 
     random = torch.Generator().manual_seed(options.seed)
     tokens: list[int] = []

@@ -1,5 +1,6 @@
 """`compile`: check, and then make a dry run or have the SDK export."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,19 +9,32 @@ from ..families import Architecture, UnsupportedModelError
 from ..families.refusals import class_in
 from ..formats.as_saved import check_loads_as_saved
 from ..formats.checkpoint import CARD, CONFIG, Checkpoint
+from ..formats.checksums import checksums_in
 from ..formats.companions import has_tokenizer
 from ..formats.describe import Source, describe, identify
+from ..formats.evidence import identity_of
 from ..formats.files import local_path
 from ..formats.kept import KeptFolder
-from ..formats.manifest import COMPARISON, EVALUATION, FORMAT_VERSION, MANIFEST, read_manifest, target_of, write_json
+from ..formats.manifest import (
+    COMPARISON,
+    EVALUATION,
+    FORMAT_VERSION,
+    MANIFEST,
+    SAVED_RESULTS,
+    read_manifest,
+    target_of,
+    write_json,
+)
 from ..formats.output import read_output
 from ..formats.repository import Folder
+from ..formats.saved import Saved, read_saved
 from ..formats.staging import Staging, check_output
 from ..formats.watching import SourceWatch
 from ..options.commands import CompileOptions
 from ..options.declaration import as_flags
 from ..options.groups import GraphOptions
 from ..progress import log
+from ..reporting.card import has_our_card, write_card
 from ..results import Compilation, Manifest
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
@@ -36,6 +50,7 @@ from ..targets import (
     release_of,
     sdk_for_version,
 )
+from ..targets.npus import npu_notes
 from .interpreter import HOW_TO_GET, Export, Interpreter
 from .rules import check_fits, check_passed_on, check_weights_fit, rbln_config, resolve
 
@@ -63,6 +78,21 @@ def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
             )
 
 
+def _check_evidence(checkpoint: Checkpoint, manifest: Manifest | None) -> Saved:
+    saved, name = read_saved(checkpoint.folder, manifest) if manifest else Saved(), checkpoint.folder.name
+    if saved.damage:
+        raise RblnQuantError(
+            f"In {name}, {saved.damage}. Copy or write the folder again. If you changed the weights on purpose, "
+            "`rbln-quant convert` makes a new folder of them."
+        )
+    if saved.evaluation and not saved.evaluation["passed"]:
+        raise RblnQuantError(
+            f"{name} failed its gate: {'; '.join(saved.evaluation['failures'])}. Make a better model, or evaluate this "
+            "one again with --save and a gate that you accept."
+        )
+    return saved
+
+
 def _float_source(checkpoint: Checkpoint, sdk: Optimum, *, sdk_is_untried: bool) -> Source | None:
     """The described model, or None for one that is passed to the vendor's class without being simulated."""
     try:
@@ -70,6 +100,11 @@ def _float_source(checkpoint: Checkpoint, sdk: Optimum, *, sdk_is_untried: bool)
     except UnsupportedModelError:
         return None
     relabelling = source.architecture.relabelling
+    if (needed := source.architecture.misread_settings) and not relabelling:
+        raise RblnQuantError(
+            f"The SDK would read {checkpoint.folder.where(CONFIG)} as another model than transformers does. "
+            f"`rbln-quant quantize` corrects it. To stay in float, add this to it: {json.dumps(needed)}"
+        )
     if relabelling and not sdk_is_untried:
         raise RblnQuantError(
             f"The SDK has no class for {relabelling.class_name} that runs without a checkpoint's code. "
@@ -93,12 +128,12 @@ def export_for(
             "dynamic": scheme.dynamic,
             "split": list(route.split),
             "guard": route.guard_key,
-            "causal_full_layers": route.causal_full_layers,
         }
     return Export(
         checkpoint=str(checkpoint.folder.path.absolute()),
         architecture=architecture.class_name if architecture else str(class_in(checkpoint.config)),
         options=rbln_config(graph, sdk, scheme=scheme, architecture=architecture),
+        causal_full_layers=bool(route and route.causal_full_layers),
         build=build,
     )
 
@@ -128,6 +163,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         raise RblnQuantError(f"{checkpoint.folder.where('config.json')} has no architectures. Add the model's class.")
     if folder:
         check_output(folder, checkpoint.folder.path if checkpoint.local else None, options.overwrite)
+    saved = _check_evidence(checkpoint, manifest) if checkpoint.local else Saved()
     interpreter = Interpreter(options.sdk_python)
     sdk = _choose_sdk(options.sdk, interpreter, written.target.sdk if written else None)
     is_untried = release_of(interpreter.version or "") > release_of(sdk.newest_tried)
@@ -156,6 +192,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
                 "has no optimum-rbln. Install optimum-rbln (a dry run needs no rebel-compiler), or point --sdk-python "
                 "at a Python that has it."
             )
+    notes += map(str, [*npu_notes(options.npu), *saved.notes])
     if interpreter.version and not interpreter.version.startswith(f"{sdk.sdk}."):
         notes.append(f"optimum-rbln {interpreter.version} has not been tried; the rules of {sdk.sdk} are applied.")
     if folder and not (interpreter.version and interpreter.has_compiler):
@@ -163,7 +200,9 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         needs = "neither" if source else "only optimum-rbln"
         raise SdkError(f"{interpreter.python} has no {missing}. {HOW_TO_GET} `compile --dry-run` needs {needs}.")
 
-    checkpoint = checkpoint.download()
+    if not checkpoint.local:
+        checkpoint = checkpoint.download(SAVED_RESULTS)
+        _check_evidence(checkpoint, manifest)
     architecture = source.architecture if source else None
     export = export_for(checkpoint, graph, sdk=sdk, architecture=architecture, scheme=scheme)
     serving_obstacle = (written.target if written else SDKS[DEFAULT_SDK]).serving_obstacle(class_name)
@@ -220,8 +259,14 @@ def _complete(folder: Path, checkpoint: Checkpoint, compiled: dict[str, object])
     write_json(folder / CONFIG, SDKS[DEFAULT_SDK].served_config(Folder(folder, str(folder)).json(CONFIG)))
     # The vendor derives generation_config.json from config.json, losing extra EOS ids and sampling defaults.
     checkpoint.copy_companions(folder)
-    for file in filter(origin.exists, (CARD, EVALUATION, COMPARISON)):
-        shutil.copyfile(origin.path / file, folder / file)
+    manifest = read_manifest(origin)
+    saved = read_saved(origin, manifest) if manifest else Saved()
+    for file, result in {EVALUATION: saved.evaluation, COMPARISON: saved.comparison}.items():
+        if result:
+            write_json(folder / file, result)
+    rewrites_card = manifest is not None and has_our_card(origin.path)
+    if origin.exists(CARD) and not rewrites_card:
+        shutil.copyfile(origin.path / CARD, folder / CARD)
     of_float_model: dict[str, object] = {
         "format_version": FORMAT_VERSION,
         "quantization": None,
@@ -230,4 +275,11 @@ def _complete(folder: Path, checkpoint: Checkpoint, compiled: dict[str, object])
         "layers": {},
         "notes": [],
     }
-    write_json(folder / MANIFEST, {**(read_manifest(origin) or of_float_model), "compiled": compiled})
+    compiled = {**compiled, "model": identity_of(origin)} if manifest else compiled
+    added = {"compiled": compiled, "checksums": checksums_in(folder, known={})}
+    write_json(folder / MANIFEST, {**(manifest or of_float_model), **added})
+    for file in (EVALUATION, COMPARISON):  # a result without evidence counts only if it is no older than the manifest
+        if (folder / file).exists():
+            (folder / file).touch()
+    if rewrites_card:
+        write_card(folder, saved)

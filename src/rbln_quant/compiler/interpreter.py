@@ -27,6 +27,7 @@ class Export(TypedDict):
     checkpoint: str
     architecture: str
     options: Settings
+    causal_full_layers: bool
     build: Settings | None  # the arguments of sdk.from_model.load, or None for the vendor's own loader
 
 

@@ -57,6 +57,11 @@ def resolve(
         notes.append(
             f"max_seq_len {length} is beyond the {architecture.context} positions that the model was made for."
         )
+    if architecture.unscaled_context < min(length, architecture.context):
+        notes.append(
+            f"Beyond --max-seq-len {architecture.unscaled_context}, the SDK takes this RoPE's long factors for every "
+            "sequence, so short ones get other logits than in transformers."
+        )
     if sdk.route(architecture).prefills_at_once and (options.prefill_chunk_size or 0) < length:
         notes.append(f"This model takes a prompt in one chunk, so of at most {options.prefill_chunk_size} tokens.")
     if options.max_image_tokens and not asked.max_image_tokens:
@@ -134,7 +139,7 @@ def _with_defaults(
     if not length:
         step = (partition or limits.partitions[0]) if flash else chunk or CHUNK_MULTIPLE
         shortest = 2 * step if flash else step
-        length = min(architecture.context, limits.eager_length)
+        length = min(architecture.unscaled_context, limits.eager_length)
         if route.prefills_at_once:
             length = min([length, *filter(None, architecture.windows)])
         while length > 4096 and not fits(memory(replace(asked, max_seq_len=length), architecture, scheme)):

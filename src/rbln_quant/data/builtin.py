@@ -13,11 +13,12 @@ _WHERE = "the built-in text"
 
 def _record(piece: str, tokenizer: Any) -> Record:
     """A piece is a chat if its turns open with `User:` and `Assistant:`, or if it is JSON with messages."""
-    if tokenizer.chat_template and piece.startswith("User: "):
+    has_template = tokenizer is not None and tokenizer.chat_template
+    if has_template and piece.startswith("User: "):
         turns = (turn.split("\nAssistant: ") for turn in f"\n{piece}".split("\nUser: ")[1:])
         pairs = (zip(("user", "assistant"), turn, strict=True) for turn in turns)
         return Record("messages", Chat([{"role": r, "content": text} for pair in pairs for r, text in pair]), _WHERE)
-    if tokenizer.chat_template and piece.startswith('{"messages":'):
+    if has_template and piece.startswith('{"messages":'):
         record = record_of(json.loads(piece), None, _WHERE)
         if record and _takes_tools(record.value, tokenizer):
             return record

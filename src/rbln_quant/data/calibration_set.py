@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import RblnQuantError
 from ..formats.describe import Source
+from ..notes import Note
 from ..options.groups import DEFAULT_SEQ_LEN, CalibrationOptions, HubOptions
 from ..results import MIXED_WITH
 from .builtin import calibration_records
@@ -16,9 +17,9 @@ from .locating import Located, locate
 from .overlap import BUILT_IN
 from .processor import ImageEncoder
 from .records import held_records, runs, text_length
-from .tokenizer import load_tokenizer
+from .tokenizer import load_tokenizer, opening
 from .variety import check_variety
-from .windows import CHARACTERS_PER_TOKEN, RUN_CHARACTERS_PER_TOKEN, Samples, cut, spread
+from .windows import CHARACTERS_PER_TOKEN, RUN_CHARACTERS_PER_TOKEN, Samples, cut, spread, within_budget
 
 BUILTIN_PICTURES = 16  # drawn for a model that sees images, beside the built-in text
 # By effort: tokens for each input of the widest linear, and the fewest and most samples.
@@ -49,12 +50,8 @@ def _with_drawn_pictures(samples: Samples, source: Source, *, length: int, count
         cause = f"The first cannot be used: {error}."
     else:
         return replace(samples, pictured=(*samples.pictured, *pictured))
-    return replace(samples, notes=(*samples.notes, f"Calibrated without the built-in pictures. {cause}"))
-
-
-def _bos(tokenizer: Any) -> int | None:
-    bos = tokenizer.bos_token_id if tokenizer is not None else None
-    return bos if bos is not None and tokenizer("a").input_ids[:1] == [bos] else None
+    shared = "Calibrated without the built-in pictures."
+    return replace(samples, notes=(*samples.notes, Note("no_pictures", f"{shared} {cause}", shared=shared)))
 
 
 def _joined_text(records: list[Record]) -> str:
@@ -63,7 +60,7 @@ def _joined_text(records: list[Record]) -> str:
 
 def _sequences(records: list[Record], encoder: Encoder, *, length: int, count: int) -> tuple[list[list[int]], bool]:
     """Plain texts are joined and then cut; a chat or a list of ids is cut by itself. Also whether that took all."""
-    bos, whole, step = _bos(encoder.tokenizer), _joined_text(records), length * CHARACTERS_PER_TOKEN
+    bos, whole, step = opening(encoder.tokenizer), _joined_text(records), length * CHARACTERS_PER_TOKEN
     text = "".join(whole[start : start + step] for start in spread(range(0, len(whole), step), count))
     sequences = cut(encoder.ids(Record("text", text, "")), length, bos)
     complete = len(text) == len(whole) and len(sequences) <= count
@@ -77,7 +74,7 @@ def _sequences(records: list[Record], encoder: Encoder, *, length: int, count: i
 
 
 def _run_sequences(run: list[Record], encoder: Encoder, length: int) -> list[list[int]]:
-    bos, limit = _bos(encoder.tokenizer), length * CHARACTERS_PER_TOKEN
+    bos, limit = opening(encoder.tokenizer), length * CHARACTERS_PER_TOKEN
     sequences = cut(encoder.ids(Record("text", _joined_text(run), ""), limit), length, bos)
     if len(sequences) > 1 and len(sequences[-1]) < length:
         sequences.pop()
@@ -160,8 +157,7 @@ def _chosen(source: Source, located: Located | None, *, length: int, count: int)
         raise RblnQuantError(
             f"The tokenizer of {source.checkpoint.folder.name} has ids beyond vocab_size. Use the model's own."
         )
-    left, text_tokens = count - len(found.pictured), max(1, sum(map(len, found.sequences)))
-    chosen = spread(found.sequences, max(left, left * length * len(found.sequences) // text_tokens))
+    chosen = within_budget(found.sequences, length=length, count=count - len(found.pictured))
     if located:
         check_variety(chosen, found.origin, found.pictured)
     return replace(found, sequences=chosen, exhausted=found.exhausted and len(chosen) == len(found.sequences))

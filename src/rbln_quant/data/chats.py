@@ -21,6 +21,7 @@ _ROLES = {
     "observation": "tool",
 }
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # to their field
+_TEMPLATE_SETTINGS = ("enable_thinking", "reasoning_effort", "documents")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
 Message = dict[str, Any]
@@ -99,6 +100,15 @@ def messages_of(value: Any) -> list[Message] | None:
     return messages if len(messages) == len(value) else None
 
 
+def _template_settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM and TRL take them, or in columns of their own. A table holds a switch as a word."""
+    nested = decoded(fields.get("chat_template_kwargs"))
+    settings = {key: decoded(fields[key]) for key in _TEMPLATE_SETTINGS if fields.get(key, "") != ""}
+    if isinstance(switch := settings.get("enable_thinking"), str):
+        settings["enable_thinking"] = plain(switch) not in ("false", "0", "no")
+    return settings | (nested if isinstance(nested, dict) else {})
+
+
 def chat_of(messages: list[Message], row: dict[str, Any], *, with_system: bool) -> Chat:
     """With the tools and the system prompt that the row keeps beside its messages."""
     fields = _fields(row)
@@ -108,7 +118,7 @@ def chat_of(messages: list[Message], row: dict[str, Any], *, with_system: bool) 
     tools = decoded(fields.get("tools"))
     if not tools and (functions := decoded(fields.get("functions"))):
         tools = [{"type": "function", "function": function} for function in _listed(functions)]
-    return Chat(messages, _listed(tools) if tools else None)
+    return Chat(messages, _listed(tools) if tools else None, _template_settings(fields))
 
 
 def paired_messages(row: dict[str, Any], pair: tuple[str, str], where: str) -> list[Message]:

@@ -11,7 +11,7 @@ from ..errors import RblnQuantError
 from .chats import CHAT_COLUMNS, plain
 from .columns import ambiguous, named_columns, no_column, paired_columns
 from .json_files import parsed
-from .streams import LONGEST_RECORD, Cursor, Rows, in_order, line_at, lines, opened, seeking, too_long
+from .streams import LONGEST_RECORD, Cursor, Rows, in_order, line_at, lines, opened_text, seeking, too_long
 
 _JSON_COLUMNS = ("messages", "input_ids", "attention_mask", *CHAT_COLUMNS)
 _TITLE_LINES = 20
@@ -22,7 +22,7 @@ class _Table:
     """The header is the first line that names a usable column; the delimiter is the one that makes it do so."""
 
     def __init__(self, path: Path, column: str | None) -> None:
-        with opened(path) as stream:
+        with opened_text(path) as stream:
             top = [line[:_CHUNK].rstrip("\n") for line in itertools.islice(lines(stream, path), _TITLE_LINES)]
         headers = []
         for number, line in enumerate(top, 1):

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import RblnQuantError
 from ..formats.describe import Source
+from ..notes import Note
 from .chats import UnusableChat, rendered
 from .columns import Record
 from .image_chats import image_parts, placed
@@ -80,7 +81,7 @@ class Encoder:
             self._skip(record, error)
             return ""
 
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         """Refuses the data if most of its chats were skipped."""
         notes = []
         if self.skipped:
@@ -89,8 +90,20 @@ class Encoder:
                 raise RblnQuantError(
                     f"{count} cannot be used. {self.first_skipped} Fix them, or give --data plain text."
                 )
-            notes.append(f"Skipped {count}. {self.first_skipped}")
+            notes.append(
+                Note(
+                    "chats_skipped",
+                    f"Skipped {count}. {self.first_skipped}",
+                    shared=f"Skipped {self.skipped} of {self.chats} chats.",
+                )
+            )
         if self.first_unseen:
             cause = "only a chat has a place for an image" if self.sees else "the model cannot see images"
-            notes.append(f"Images beside the text, as in {self.first_unseen}, were left out: {cause}.")
+            notes.append(
+                Note(
+                    "images_unused",
+                    f"Images beside the text, as in {self.first_unseen}, were left out: {cause}.",
+                    shared=f"Images beside the text were left out: {cause}.",
+                )
+            )
         return tuple(notes)

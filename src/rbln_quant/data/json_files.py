@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from ..errors import RblnQuantError
 from .chats import messages_of, plain
 from .columns import KINDS, named_columns
-from .streams import LONGEST_RECORD, SMALL, Cursor, Rows, checked, line_at, lines, opened, seeking, too_long
+from .streams import LONGEST_RECORD, SMALL, Cursor, Rows, checked, line_at, lines, opened_text, seeking, too_long
 
 _CHUNK = 2**18  # characters
 _OPENING = re.compile(r'\s*(?:\{\s*"([^"]*)"\s*:\s*)?\[\s*')  # of [...] or {"data": [...]}
@@ -42,7 +42,7 @@ def json_rows(path: Path, column: str | None, cursor: Cursor) -> Rows:
 
 def _has_a_record_to_a_line(path: Path) -> bool:
     """Whether there are several lines, and the first does not leave a list or an object open."""
-    with opened(path) as stream:
+    with opened_text(path) as stream:
         filled = (line for line in iter(lambda: stream.readline(LONGEST_RECORD), "") if line.strip())
         first = checked(next(filled, ""), path)
         if not first:
@@ -70,7 +70,7 @@ def _line_rows(path: Path, cursor: Cursor) -> Rows:
 
 
 def _document(path: Path, column: str | None) -> list[Any]:
-    with opened(path) as stream:
+    with opened_text(path) as stream:
         rows = parsed(checked(stream.read(), path), str(path))
     if isinstance(rows, list) and all(type(item) is int for item in rows):
         return [rows]
@@ -86,7 +86,7 @@ def _document(path: Path, column: str | None) -> list[Any]:
 def _array_rows(path: Path, column: str | None, cursor: Cursor) -> Rows:
     """Decodes one item at a time. No place inside an array can be recognized, so all are passed through."""
     decode, size = json.JSONDecoder().raw_decode, path.stat().st_size
-    with opened(path) as stream:
+    with opened_text(path) as stream:
         text = stream.read(_CHUNK)
         opening = _OPENING.match(text)
         if not opening or text[opening.end() :][:1].isdigit():  # one record

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import RblnQuantError, some
 from ..formats.files import local_path
+from ..notes import Note
 from ..options.groups import HubOptions
 from .arrow_files import HUB_FORM, arrow_rows, missing_extra, parquet_rows
 from .columns import record_of
@@ -32,7 +33,7 @@ class Located:
     column: str | None
     hub: HubOptions
     verbatim: bool = False  # plain text keeps its blank lines
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def rows(self, path: Path, cursor: Cursor) -> Rows:
         match path.suffix.lower():
@@ -68,7 +69,7 @@ def _describes_data(file: Path, *, beside_records: bool) -> bool:
     return saved and (file.name == "state.json" or file.match("cache-*.arrow"))
 
 
-def _folder_files(folder: Path, *, scoring: bool) -> tuple[list[Path], tuple[str, ...]]:
+def _folder_files(folder: Path, *, scoring: bool) -> tuple[list[Path], tuple[Note, ...]]:
     """The files to read, and a note of those left out."""
     visible = (f for f in sorted(folder.rglob("*")) if not any(p.startswith(".") for p in f.relative_to(folder).parts))
     found = [file for file in visible if file.suffix.lower() in SUFFIXES and file.is_file()]
@@ -87,12 +88,13 @@ def _folder_files(folder: Path, *, scoring: bool) -> tuple[list[Path], tuple[str
     if not left_out:
         return files, ()
     read, unread = (some(str(file.relative_to(folder)) for file in group) for group in (files, left_out))
-    return files, (f"Only the {what} of {folder} were read ({read}), not {unread}. Give --data a file to choose.",)
+    text = f"Only the {what} of {folder} were read ({read}), not {unread}. Give --data a file to choose."
+    return files, (Note("split_chosen", text, shared=f"Only the {what} of the data were read."),)
 
 
 def locate(data: str, column: str | None, hub: HubOptions, *, scoring: bool = False) -> Located:
     """For `scoring`, a single file of no other known kind is plain text, and is taken exactly as it is."""
-    path, notes = local_path(data), tuple[str, ...]()
+    path, notes = local_path(data), tuple[Note, ...]()
     if path.is_dir():
         files, notes = _folder_files(path, scoring=scoring)
     elif path.is_file():

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ..notes import Note
 from ..results import MIXED_WITH, DataRecord
 
 BUILT_IN = "built-in"
@@ -32,11 +33,14 @@ def _shared(calibrated: str, sequences: Iterable[Sequence[int]]) -> float:
     return len(sample & kept) / len(sample) if len(sample & kept) >= _FEWEST_SHARED else 0.0
 
 
-def overlap_warning(calibration: DataRecord, origin: str, sequences: Iterable[Sequence[int]]) -> str | None:
+def overlap_warning(calibration: DataRecord, origin: str, sequences: Iterable[Sequence[int]]) -> Note | None:
     name, advice = calibration["data"], "so these figures are too good. Score other text, or leave --data out."
-    if (share := _shared(calibration.get("sketch", ""), sequences)) >= _LEAST_SHARE:
-        return f"Warning: the model was calibrated on about {share:.0%} of this very text ({name}), {advice}"
     files = [Path(file).absolute() for file in name.split(MIXED_WITH) if file != BUILT_IN]
-    if origin != BUILT_IN and Path(origin).absolute() in files:
-        return f"Warning: the model was calibrated on text from {origin} too, {advice}"
-    return None
+    if (share := _shared(calibration.get("sketch", ""), sequences)) >= _LEAST_SHARE:
+        shared = f"The model was calibrated on about {share:.0%} of this very text"
+        text = f"{shared} ({name})"
+    elif origin != BUILT_IN and Path(origin).absolute() in files:
+        text, shared = (f"The model was calibrated on text from {place} too" for place in (origin, "the same file"))
+    else:
+        return None
+    return Note("calibrated_on_this", f"{text}, {advice}", severity="warning", shared=f"{shared}, {advice}")

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ class Pictured:
     image: dict[str, Tensor]  # the processor's other outputs that the model takes: pixels, grids, token types
     answers: Tensor  # [T] bool: the tokens of the assistant's answers, if there are any
     images: int = 1  # how many it has
+    files: tuple[Path, ...] = ()  # of those that were not embedded in the data
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()

@@ -22,7 +22,7 @@ from .chats import Chat, Message, UnusableChat, parts_of, rendered, text_of, usu
 from .image_chats import image_parts
 from .image_files import INSTALL_PILLOW, decoded_image, has_pillow
 from .pictured import Pictured
-from .tokenizer import output_files
+from .tokenizer import added_tokens, opening, output_files
 
 _SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _MARK = "\x01"  # stands in for an answer, to show where a template puts it
@@ -106,7 +106,10 @@ class ImageEncoder:
     def _processed(self, text: str, chat: Chat, where: str, **more: Any) -> Any:
         images = [part["image"] for part in image_parts(chat)]
         images = [decoded_image(image, where) if isinstance(image, Path | bytes) else image for image in images]
-        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+        bos = self.tokenizer.bos_token
+        if opening(self.tokenizer) and not added_tokens(self.tokenizer)[0] and not text.startswith(bos):
+            text = bos + text
+        if bos and text.startswith(bos):
             more["add_special_tokens"] = False
         try:
             output = self.processor(text=text, images=[images], return_tensors="pt", **self.settings, **more)
@@ -137,7 +140,9 @@ class ImageEncoder:
 
     def _pictured(self, output: Any, answers: Tensor, chat: Chat) -> Pictured:
         image = {name: values for name, values in output.items() if name in self.inputs}
-        return Pictured(output["input_ids"], image, answers, images=len(image_parts(chat)))
+        images = [part["image"] for part in image_parts(chat)]
+        files = tuple(image for image in images if isinstance(image, Path))
+        return Pictured(output["input_ids"], image, answers, images=len(images), files=files)
 
     def _question_and_suffix(self, chat: Chat, where: str) -> Pictured:
         """Such a model takes one exchange, so later ones are left out."""
@@ -150,7 +155,7 @@ class ImageEncoder:
         return self._pictured(output, output["token_type_ids"][0].bool(), question)
 
     def _whole(self, chat: Chat, where: str, *, templated: bool, prompting: bool = False) -> Pictured:
-        chat = Chat(self._without_placeholders(chat.messages), self._without_placeholders(chat.tools))
+        chat = Chat(self._without_placeholders(chat.messages), self._without_placeholders(chat.tools), chat.settings)
         if self.spec.takes_suffix and not templated:
             return self._question_and_suffix(chat, where)
 

@@ -30,7 +30,7 @@ def _is_utf16(path: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path, start: int = 0) -> Iterator[TextIO]:
+def opened_text(path: Path, start: int = 0) -> Iterator[TextIO]:
     """UTF-8, or UTF-16 with its BOM, with every line ending made a newline. Only UTF-8 can start past byte 0."""
     with path.open("rb") as file:
         file.seek(start)
@@ -70,7 +70,7 @@ def line_at(path: Path, start: int, number: int) -> str:
 
 def in_order(path: Path, cursor: Cursor, rows_from: Callable[[TextIO, int], Rows]) -> Rows:
     """Parses every row, and yields those that the cursor wants."""
-    with opened(path) as stream:
+    with opened_text(path) as stream:
         for row in rows_from(stream, 0):
             if stream.buffer.tell() >= cursor.offset:
                 yield row
@@ -83,7 +83,7 @@ def seeking(path: Path, cursor: Cursor, rows_from: Callable[[TextIO, int], Rows]
         return
     while True:
         start = cursor.offset
-        with opened(path, start) as stream:
+        with opened_text(path, start) as stream:
             for row in rows_from(stream, start):
                 yield row
                 if cursor.offset > stream.buffer.tell():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import RblnQuantError
 from ..formats.describe import Source
+from ..notes import Note
 from ..results import DataRecord
 from .builtin import scoring_records
 from .columns import Record
@@ -20,6 +21,7 @@ from .locating import Located
 from .overlap import BUILT_IN, sketch
 from .pictured import Pictured
 from .records import Held, held_records, runs
+from .tokenizer import load_tokenizer, opened, opening
 
 T = TypeVar("T")
 
@@ -46,7 +48,7 @@ class Samples:
     origin: str
     sequences: list[list[int]]
     exhausted: bool = False  # all the data was used, so more --samples would give no more
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     pictured: tuple[Pictured, ...] = ()
 
     @property
@@ -83,27 +85,41 @@ class Samples:
         return record
 
 
-def cut(ids: list[int], length: int, bos: int | None) -> list[list[int]]:
-    """Windows of at most `length` tokens; only the last may be shorter."""
-    opening = [] if bos is None else [bos]
-    windows, start = list[list[int]](), 0
+def cut(ids: list[int], length: int, start: list[int]) -> list[list[int]]:
+    """Windows of at most `length` tokens that each open with `start`; only the last may be shorter."""
+    windows, place, step = list[list[int]](), 0, max(1, length - len(start))
     while True:
-        while start < len(ids) and ids[start] == bos:
-            start += 1
-        if start >= len(ids):
+        while start and ids[place : place + len(start)] == start:
+            place += len(start)
+        if place >= len(ids):
             return windows
-        stop = start + length - len(opening)
-        windows.append(opening + ids[start:stop])
-        start = stop
+        windows.append(opened(ids[place : place + step], start))
+        place += step
+
+
+def within_budget(sequences: list[list[int]], *, length: int, count: int) -> list[list[int]]:
+    """Evenly spaced ones, of about as many tokens as `count` whole windows."""
+    return spread(sequences, max(count, count * length * len(sequences) // max(1, sum(map(len, sequences)))))
+
+
+def _windows_of(
+    records: list[Record], encoder: Encoder, *, length: int, limit: int | None
+) -> tuple[list[list[int]], int]:
+    """Texts are joined and cut into whole windows, and a chat stands by itself. Also returns the tokens left over."""
+    start = opening(encoder.tokenizer)
+    joined = [token for record in records if record.kind != "messages" for token in encoder.ids(record, limit)]
+    windows = cut(joined, length, start)
+    left_over = len(windows.pop()) if windows and len(windows[-1]) < length else 0
+    for record in records:
+        if record.kind == "messages":
+            windows += [window for window in cut(encoder.ids(record, limit), length, start) if len(window) > 1]
+    return windows, left_over
 
 
 def scoring_windows(
     located: Located | None, tokenizer: Any, *, length: int, count: int, source: Source | None = None
 ) -> Samples:
-    """The text's tokens, with no special ones added, cut into whole windows, of which `count` are used.
-
-    If `source` sees images, so are up to `count` of the chats that have some. None stands for the built-in text.
-    """
+    """`count` windows' worth of the data, and up to `count` chats with images. None stands for the built-in text."""
     name, held = (located.name, held_records(located)) if located else (BUILT_IN, Held(scoring_records(tokenizer)))
     encoder = Encoder(tokenizer, name, source)
     groups: Iterable[list[Record]]
@@ -115,20 +131,22 @@ def scoring_windows(
         groups, limit = [held.records], None
     windows, chats, tokens = [], [], 0
     for group in groups:
+        if tokenizer is None and source and any(record.kind != "input_ids" for record in group):
+            load_tokenizer(source, ", or give --data with input_ids")  # which says what is wrong
         texts, with_images = encoder.separated(group)
         chats += with_images
-        ids = [token for record in texts for token in encoder.ids(record, limit)]
-        starts = range(0, len(ids) - length + 1, length)
-        windows += [ids[start : start + length] for start in starts]
-        tokens += len(ids)
+        found, left_over = _windows_of(texts, encoder, length=length, limit=limit)
+        windows += found
+        tokens += left_over
     pictured = encoder.pictured(spread(chats, count), length)
     notes = (located.notes if located else ()) + encoder.notes()
-    if pictured and tokens and not windows:
-        notes += (f"The {tokens} tokens of text without images were not scored: a window takes {length}.",)
+    if tokens and (pictured or windows) and all(len(window) < length for window in windows):
+        notes += (Note("short_text", f"The {tokens} tokens of plain text were not scored: a window takes {length}."),)
     if not windows and not pictured:
         way_out = f", or lower --seq-len to {tokens}" if 2 <= tokens < length else ""
         raise RblnQuantError(
             f"{name} is too little text: {tokens} tokens, for windows of {length}. Give more with --data{way_out}."
         )
-    exhausted = held is not None and held.complete and max(len(windows), len(chats)) <= count
-    return Samples(name, spread(windows, count), exhausted=exhausted, notes=notes, pictured=pictured)
+    chosen = within_budget(windows, length=length, count=count)
+    exhausted = held is not None and held.complete and len(chosen) == len(windows) and len(chats) <= count
+    return Samples(name, chosen, exhausted=exhausted, notes=notes, pictured=pictured)

@@ -38,7 +38,11 @@ def _prompt_ids(answer: Answer, tokenizer: Any, time: datetime) -> list[int]:
     if answer["kind"] != "chat":
         prompt = request["prompt"]
         return prompt if isinstance(prompt, list) else tokenizer(prompt, verbose=False).input_ids
-    chat = Chat(request["messages"], request.get("tools"), {"strftime_now": time.strftime})
+    chat = Chat(
+        request["messages"],
+        request.get("tools"),
+        {**request.get("chat_template_kwargs", {}), "strftime_now": time.strftime},
+    )
     try:
         text = rendered(chat, tokenizer, prompting=True)
     except UnusableChat as error:

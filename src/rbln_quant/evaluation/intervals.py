@@ -1,10 +1,14 @@
 """95% intervals. Tokens of one window are not independent, so windows are the unit."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import bdtr, stdtrit
+from scipy.special import stdtrit
 from torch import Tensor
+
+FEWEST_WINDOWS = 4  # fewer say too little of how windows vary
+_MOST_WINDOWS = 100_000
 
 
 def _spread(sums: Tensor, counts: Tensor) -> tuple[float, Tensor]:
@@ -45,24 +49,44 @@ def kl_interval(sums: Tensor, counts: Tensor) -> list[float] | None:
     return [mean * math.exp(-quantile * error / mean), mean * math.exp((quantile + further) * error / mean)]
 
 
-def _nearly_all_agree(differences: Tensor) -> bool:
-    """The sign test, at 1%, in the direction of their sum."""
-    against = int((differences * differences.sum() <= 0).sum())
-    return 2 * float(bdtr(against, len(differences), 0.5)) <= 0.01
+@dataclass(frozen=True)
+class Ratio:
+    """Of two models' mean losses on the same windows, with Student's interval on its logarithm.
 
-
-def kl_difference_interval(first: Tensor, second: Tensor, counts: Tensor) -> list[float] | None:
-    """One window that is very hard for both can stretch Student's interval past zero, though all point the same way.
-
-    Then the sign is certain, and the size gets an interval on a logarithmic scale.
+    A window that is hard for one model is hard for the other in proportion, which only a ratio cancels.
     """
-    interval = mean_interval(first - second, counts)
-    if interval is None or not interval[0] < 0 < interval[1] or not _nearly_all_agree(first - second):
-        return interval
-    mean, margin = sum(interval) / 2, (interval[1] - interval[0]) / 2
-    if margin > 3 * abs(mean):  # the few windows that disagree are the hard ones
-        return interval
-    return sorted(mean * math.exp(sign * margin / mean) for sign in (-1, 1))
+
+    value: float
+    deviation: float  # of one window's effect on the logarithm
+    windows: int
+
+    @classmethod
+    def of(cls, first: Tensor, second: Tensor) -> "Ratio":
+        """By the jackknife, which allows for one window that outweighs the rest."""
+        first, second, windows = first.double(), second.double(), len(first)
+        without_each = ((first.sum() - first) / (second.sum() - second)).log()
+        deviation = (windows - 1) * float(without_each.std()) if windows > 1 else 0.0
+        return cls(float(first.sum() / second.sum()), deviation, windows)
+
+    def _margin(self, windows: int) -> float:
+        return float(stdtrit(windows - 1, 0.975)) * self.deviation / math.sqrt(windows)
+
+    def windows_to_decide(self, limit: float) -> int | None:
+        """At which the interval would lie on one side of the limit. None if no practical number would do."""
+        distance = abs(math.log(self.value / limit))
+        return next((n for n in range(FEWEST_WINDOWS, _MOST_WINDOWS) if self._margin(n) < distance), None)
+
+
+def exact_paired_test(first: Tensor, second: Tensor) -> tuple[float, list[float]]:
+    """McNemar's, for marks of 0 or 1: its p-value, and Clopper-Pearson's interval for the difference in accuracy."""
+    wins, differing = int((first > second).sum()), int((first != second).sum())
+    if not differing:
+        most = 1 - 0.025 ** (1 / len(first))
+        return 1.0, [-most, most]
+    from scipy.stats import binomtest  # which takes half a second
+
+    test = binomtest(wins, differing)
+    return float(test.pvalue), [(2 * float(share) - 1) * differing / len(first) for share in test.proportion_ci()]
 
 
 def percentiles(values: Tensor) -> dict[str, float]:

@@ -52,7 +52,8 @@ def _prompt(record: Record) -> Prompt:
         messages = []
     if not messages or record.images:
         raise RblnQuantError(f"{record.where} does not open with a message of text alone. Leave it out of --data.")
-    return "chat", {"messages": messages, **({"tools": record.value.tools} if record.value.tools else {})}
+    request = {"messages": messages, "tools": record.value.tools, "chat_template_kwargs": record.value.settings}
+    return "chat", {key: value for key, value in request.items() if value}
 
 
 def own_prompts(data: str, column: str | None, hub: HubOptions) -> list[Prompt]:

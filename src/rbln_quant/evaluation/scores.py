@@ -2,20 +2,23 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from ..data.overlap import overlap_warning
+from ..data.tokenizer import load_tokenizer
 from ..data.windows import Samples
 from ..errors import RblnQuantError, some
 from ..formats.describe import Source
+from ..formats.evidence import checksums_of
+from ..formats.files import local_path
 from ..formats.manifest import read_manifest
 from ..formats.plausibility import check_plausible
 from ..formats.sentence_modules import SentenceModules
+from ..notes import Note
+from ..options.declaration import as_tuple
 from ..options.groups import HubOptions
 from ..options.scoring import ScoringOptions
 from ..progress import track
@@ -26,26 +29,16 @@ from ..runtime.loading import Runnable
 from ..runtime.runner import Runner
 from ..runtime.states import Store
 from .embeddings import cosines
-from .samples import Batch, load_scored, passes, shared_tokenizer
+from .observed import Observed
+from .pairing import score_difference
+from .samples import Batch, ScoredData, passes
 from .streams import Subject, run_streams
-from .tally import Tally, no_measures, not_finite
+from .tally import Tally, by_token, no_measures, not_finite
 
 if TYPE_CHECKING:
     from .tasks import Outcome
 
 _KEEP_THE_COSINE = ("Transformer", "Pooling", "Normalize")  # sentence-transformers' modules that are accounted for
-
-
-@dataclass
-class Observed:
-    """One model's figures for each window and question, in the same order for every model, so that they pair up."""
-
-    subject: Subject
-    modules: SentenceModules | None  # if its embeddings are compared
-    text: Tally
-    images: Tally
-    cosines: list[Tensor] = field(default_factory=list)
-    tasks: dict[str, "Outcome"] = field(default_factory=dict)
 
 
 def _check_comparable(model: Source, reference: Source | None, options: ScoringOptions) -> None:
@@ -77,12 +70,14 @@ def _pooling(model: Source, reference: Source | None) -> SentenceModules | None:
     return own if own.pooling else reference.checkpoint.sentence_modules
 
 
-def _pooling_notes(modules: SentenceModules) -> list[str]:
+def _pooling_notes(modules: SentenceModules) -> list[Note]:
     notes = []
     if not modules.pooling:
-        notes.append("No sentence-transformers file says how to pool, so the last token is the embedding.")
+        notes.append(
+            Note("pooling", "No sentence-transformers file says how to pool, so the last token is the embedding.")
+        )
     if later := [kind for kind in modules.kinds if kind not in _KEEP_THE_COSINE]:
-        notes.append(f"The cosine is of the pooled embeddings, before these modules: {some(later)}.")
+        notes.append(Note("pooling", f"The cosine is of the pooled embeddings, before these modules: {some(later)}."))
     return notes
 
 
@@ -93,7 +88,9 @@ def _observe(
     ours, theirs = run_streams([each.subject for each in observed], reference, [b.inputs for b in batches], store)
     for each, parts in zip(observed, ours, strict=True):
         for number, batch in enumerate(track(batches, "Scoring", unit="step") if has_logits else ()):
-            (each.images if batch.has_images else each.text).add(parts, theirs, number, batch.targets)
+            found = by_token(parts, theirs, number, batch.targets)
+            for tally in [each.images] if batch.has_images else [each.text, each.by_kind[batch.kind]]:
+                tally.add(found, batch.targets)
         if each.modules and theirs:
             each.cosines.append(cosines(list(parts.values())[-1], theirs, each.modules.pooling or ["lasttoken"]))
         each.subject.runner.release_head()
@@ -102,6 +99,11 @@ def _observe(
     if theirs:
         theirs.runner.release_head()
         theirs.states.clear()
+
+
+def _dropped(ours: "Outcome", theirs: "Outcome") -> bool:
+    marks = {"ours": torch.tensor(ours.by_question), "reference": torch.tensor(theirs.by_question)}
+    return score_difference("", marks, are_marks=True)["better"] == "reference"
 
 
 def _task_scores(ours: dict[str, "Outcome"], theirs: dict[str, "Outcome"]) -> dict[str, TaskScore]:
@@ -113,68 +115,80 @@ def _task_scores(ours: dict[str, "Outcome"], theirs: dict[str, "Outcome"]) -> di
             stderr=outcome.stderr,
             reference_accuracy=theirs[name].accuracy if theirs else None,
             reference_stderr=theirs[name].stderr if theirs else None,
+            dropped=bool(theirs) and _dropped(outcome, theirs[name]),
         )
         for name, outcome in ours.items()
     }
 
 
-def _scores(observed: Observed, samples: Samples, reference_tasks: dict[str, "Outcome"]) -> Scores:
+def _scores(observed: Observed, kinds: list[Samples], reference_tasks: dict[str, "Outcome"]) -> Scores:
     """The main figures are the text's, or the answers' about images if there is nothing else."""
     images = observed.images.measures() if observed.images.tokens else None
     main = observed.text.measures() if observed.text.tokens else images
     scores = Scores(
-        **main or no_measures(samples.tokens, len(samples.sequences)),
+        **main or no_measures(sum(each.tokens for each in kinds), sum(each.count for each in kinds)),
         by_position=observed.text.by_position(),
         images=images,
+        by_kind={kind: tally.measures() for kind, tally in observed.by_kind.items() if tally.tokens},
         tasks=_task_scores(observed.tasks, reference_tasks),
         cosine=None,
         worst_cosine=None,
         layers=observed.subject.layers(),
-        notes=list(samples.notes),
     )
     if observed.modules:
         found = torch.cat(observed.cosines)
         if not found.isfinite().all():
             raise not_finite("embeddings")
         scores["cosine"], scores["worst_cosine"] = float(found.mean()), float(found.min())
-        scores["notes"] += _pooling_notes(observed.modules)
+        observed.notes += _pooling_notes(observed.modules)
     return scores
 
 
-def _warnings(model: Source, samples: Samples) -> list[str]:
+def _overlap_notes(model: Source, kinds: list[Samples]) -> list[Note]:
     manifest = read_manifest(model.checkpoint.folder)
-    runs: list[Any] = [manifest, *manifest.get("history", [])] if manifest else []
-    found = (
-        overlap_warning(run["calibration"], samples.origin, samples.token_ids) for run in runs if run.get("calibration")
+    runs: list[Any] = [manifest, *manifest["history"]] if manifest else []
+    calibrations = [run["calibration"] for run in runs if run.get("calibration")]
+    found = (overlap_warning(data, each.origin, each.token_ids) for data in calibrations for each in kinds)
+    return [note for note in found if note][:1]
+
+
+def _observer(model: Runnable, reference: Source | None, data: ScoredData, device: torch.device) -> Observed:
+    subject = Subject(model, reference, device)
+    notes = [*data.reading_notes(model.source), *_overlap_notes(model.source, data.kinds)]
+    return Observed(
+        subject=subject,
+        modules=_pooling(model.source, reference),
+        text=Tally(subject.parts),
+        images=Tally(subject.parts),
+        by_kind={samples.origin: Tally(subject.parts) for samples in data.kinds},
+        notes=notes + [note for samples in data.kinds for note in samples.notes],
     )
-    return [warning for warning in found if warning][:1]
 
 
 @float32_arithmetic()
 def score(
     models: Sequence[Runnable], reference: Source | None, options: ScoringOptions
-) -> list[tuple[Scores, Observed]]:
-    """The reference runs once, in float32 with its weights decoded exactly, and no activation or KV rounding."""
+) -> tuple[list[tuple[Scores, Observed]], dict[str, str]]:
+    """The reference runs once, in float32 with its weights decoded exactly, and no activation or KV rounding.
+
+    Also returns the checksums of the data's files.
+    """
     sources = [model.source for model in models]
     for source in sources:
         _check_comparable(source, reference, options)
-    everything, device = [*sources, reference] if reference else sources, resolve_device(options.device)
+    everything, device = [reference, *sources] if reference else sources, resolve_device(options.device)
     has_logits = not any(source.architecture.headless for source in everything)
-    tokenizer = shared_tokenizer(everything)
-    samples = load_scored(everything, tokenizer, options, embeds=not has_logits)
+    data = ScoredData(everything, options, embeds=not has_logits)
     if options.tasks:
         from .tasks import load_tasks, run_tasks
 
+        tokenizer = data.tokenizer or load_tokenizer(sources[0])
         tasks = load_tasks(options, options.part(HubOptions))
+        data.files |= checksums_of([*filter(Path.is_file, map(local_path, as_tuple(options.tasks))), *tasks.files])
     suspect = check_plausible(reference) if reference else []
 
-    observed = []
-    for model in models:
-        subject = Subject(model, reference, device)
-        observed.append(
-            Observed(subject, _pooling(model.source, reference), Tally(subject.parts), Tally(subject.parts))
-        )
-    runner, every_pass = Runner(reference, device, CAPPED) if reference else None, passes(samples)
+    observed = [_observer(model, reference, data, device) for model in models]
+    runner, every_pass = Runner(reference, device, CAPPED) if reference else None, passes(data.kinds)
     with tempfile.TemporaryDirectory(prefix="rbln-quant-") as folder:
         store = Store(Path(folder), options.memory, device)
         for batches in track(every_pass, "Evaluating", unit="step", show=len(every_pass) > 1):
@@ -185,7 +199,6 @@ def score(
         theirs = run_tasks(tasks, Runnable.in_float(reference), tokenizer, device) if reference else {}
         for each, model in zip(observed, models, strict=True):
             each.tasks = run_tasks(tasks, model, tokenizer, device)
-    results = [(_scores(each, samples, theirs), each) for each in observed]
-    for (scores, _), source in zip(results, sources, strict=True):
-        scores["notes"] = [*_warnings(source, samples), *scores["notes"], *suspect]
-    return results
+    for each in observed:
+        each.notes += suspect
+    return [(_scores(each, data.kinds, theirs), each) for each in observed], data.files

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import RblnQuantError
 from ..results import Measures, Stretch
@@ -22,7 +23,7 @@ def not_finite(what: str) -> RblnQuantError:
     return RblnQuantError(f"The {what} are not finite on this text. Check the checkpoint's scales and the reference.")
 
 
-def _by_token(parts: dict[str, Stream], reference: Stream | None, batch: int, targets: Tensor) -> dict[str, Tensor]:
+def by_token(parts: dict[str, Stream], reference: Stream | None, batch: int, targets: Tensor) -> dict[str, Tensor]:
     """The losses, top-1 agreement, and each kind of rounding's KL, for the tokens that count."""
     counted, whole = targets[:, 1:] != UNCOUNTED, list(parts)[-1]
     step = max(1, _LOGIT_VALUES // parts[whole].runner.source.architecture.vocabulary)
@@ -54,20 +55,24 @@ class Tally:
     _by_position: dict[str, Tensor] = field(default_factory=dict)
     _token_kls: array = field(default_factory=lambda: array("f"))
 
-    def add(self, parts: dict[str, Stream], reference: Stream | None, batch: int, targets: Tensor) -> None:
+    def _add_by_position(self, name: str, values: Tensor) -> None:
+        both = [self._by_position.get(name, values[:0]), values]
+        self._by_position[name] = pad_sequence(both).sum(1)
+
+    def add(self, found: dict[str, Tensor], targets: Tensor) -> None:
         counted = targets[:, 1:] != UNCOUNTED
-        by_token = _by_token(parts, reference, batch, targets)
-        if not all(values.isfinite().all() for values in by_token.values()):
+        if not all(values.isfinite().all() for values in found.values()):
             raise not_finite("logits")
         self.tokens += int((targets != UNCOUNTED).sum())
         self._sums["count"].extend(counted.sum(1).tolist())
-        for name, values in by_token.items():
+        for name, values in found.items():
             laid_out = values.new_zeros(counted.shape).masked_scatter(counted, values)
             self._sums[name].extend(laid_out.sum(1).tolist())
-            if name in self.parts and counted.all():
-                self._by_position[name] = self._by_position.get(name, 0) + laid_out.sum(0)
-        if reference:
-            self._token_kls.extend(by_token[self.parts[-1]].tolist())
+            if name in self.parts:
+                self._add_by_position(name, laid_out.sum(0))
+        if self.parts[-1] in found:
+            self._add_by_position("count", counted.sum(0).double())
+            self._token_kls.extend(found[self.parts[-1]].tolist())
 
     def _by_window(self, name: str) -> Tensor:
         return torch.tensor(self._sums[name], dtype=torch.float64)
@@ -97,12 +102,13 @@ class Tally:
         return measures
 
     def by_position(self) -> list[Stretch]:
-        """For windows of one length. A token's position is that of the last one that it is predicted from."""
+        """A token's position is that of the last one that it is predicted from."""
         if not self._by_position:
             return []
         length, stretches = len(self._by_position[self.parts[-1]]), []
         for start, stop in pairwise(sorted({length * n // _STRETCHES for n in range(_STRETCHES + 1)})):
-            means = {part: float(self._by_position[part][start:stop].mean()) / len(self.counts) for part in self.parts}
+            count = self._by_position["count"][start:stop].sum()
+            means = {part: float(self._by_position[part][start:stop].sum() / count) for part in self.parts}
             stretches.append(
                 Stretch(start=start, stop=stop, kl=max(0.0, means[self.parts[-1]]), kl_by_source=added(means))
             )

@@ -6,15 +6,18 @@ gets the same ones.
 
 import copy
 import gc
+import glob
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..data.tokenizer import added_tokens, opening
 from ..errors import RblnQuantError, some
 from ..options.declaration import as_tuple
 from ..options.groups import HubOptions
@@ -53,6 +56,23 @@ class _Part:
 class Tasks:
     parts: dict[str, list[_Part]]  # by the name that is reported; a group has several
     hub: HubOptions
+
+    @property
+    def files(self) -> list[Path]:
+        """The local files that the questions came from."""
+        patterns = [
+            leaf
+            for parts in self.parts.values()
+            for part in parts
+            for leaf in _leaves((part.task.config.dataset_kwargs or {}).get("data_files"))
+        ]
+        return [Path(file) for pattern in patterns for file in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+
+
+def _leaves(files: Any) -> list[str]:
+    if isinstance(files, dict | list):
+        return [leaf for each in (files.values() if isinstance(files, dict) else files) for leaf in _leaves(each)]
+    return [files] if files else []
 
 
 @contextmanager
@@ -200,6 +220,8 @@ def _for_harness(runnable: Runnable, tokenizer: Any, device: torch.device) -> An
     model = runnable.load(attention=attention).to(device)
     model.tie_weights = lambda: None  # the harness calls it, which could replace the head that was loaded
     tokenizer = copy.deepcopy(tokenizer)  # it may be given a padding token
+    if opening(tokenizer) != added_tokens(tokenizer)[0]:
+        tokenizer.add_bos_token = True
     return HFLM(model, backend="causal", tokenizer=tokenizer, max_length=architecture.context)
 
 

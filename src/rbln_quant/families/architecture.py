@@ -10,7 +10,7 @@ from ..errors import RblnQuantError
 from . import refusals
 from .catalog import FAMILIES
 from .config import DecoderConfig, bad_setting
-from .rope import rope_settings, tower_rope_settings
+from .rope import longrope_corrections, rope_contexts, rope_settings, tower_rope_settings
 from .spec import Adjustment, AttentionSpec, Equivalent, ModelSpec, Relabelling, Role
 
 # They would run a checkpoint's code, or describe the process that saved it.
@@ -72,7 +72,7 @@ class Architecture:
         self.names = spec.names.without_head() if self.headless else spec.names
         self.hidden = self.config.hidden
         self.vocabulary = self.config.vocabulary
-        self.context = self.config.context
+        self.context, self.unscaled_context = rope_contexts(self.config)
         self.tied = bool(config.get(_TIED, spec.defaults.get(_TIED)) or settings.get(_TIED))
         self.blocks = [spec.block(self.config, index) for index in range(self.config.layers)]
 
@@ -113,9 +113,15 @@ class Architecture:
         """Settings that are rewritten, as some runtime would take them for another model than transformers runs."""
         config = self.config
         found = {key: meant for key, (legacy, meant) in self.spec.corrections.items() if config.get(key) == legacy}
-        if "sliding_window" not in self.spec.defaults and config.get("sliding_window") is not None:
+        return found | self.misread_settings | self._repairs
+
+    @property
+    def misread_settings(self) -> dict[str, Any]:
+        """Those among the corrections without which the SDK computes another model."""
+        found = longrope_corrections(self.config)
+        if "sliding_window" not in self.spec.defaults and self.config.get("sliding_window") is not None:
             found["sliding_window"] = None  # this family has no window, but the SDK would apply it
-        return found | self._repairs
+        return found
 
     @property
     def type_in_transformers(self) -> str:

@@ -75,7 +75,7 @@ QWEN3_5_TEXT = ModelSpec(
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
     block=_block,
     norm_offset=1,
-    renames=((r"^model\.language_model\.", "model."),),
+    renames=((r"^model\.(language_model\.)+", "model."),),
     aliases=((r"^model\.", "model.language_model."), (r"^model\.", "language_model.model.")),
     unused=("mtp.*", "model.visual.*"),
 )

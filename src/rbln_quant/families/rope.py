@@ -1,5 +1,6 @@
 """RoPE settings in both spellings. transformers 4 ignores `rope_parameters` and would assume a theta of 10000."""
 
+import math
 from typing import Any
 
 from ..errors import RblnQuantError
@@ -15,6 +16,9 @@ _NEEDED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "proportional": (),
 }
+
+
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def _check_scaling(parameters: dict[str, Any]) -> None:
@@ -76,3 +80,30 @@ def rope_settings(config: DecoderConfig) -> dict[str, Any]:
         settings["rope_parameters"] = {"full_attention": parameters, "sliding_attention": local}
         settings["rope_local_base_freq"] = positive_number("rope_local_base_freq", local["rope_theta"])
     return settings
+
+
+def longrope_corrections(config: DecoderConfig) -> dict[str, Any]:
+    """The SDK reads the original length only at the top level, and takes the factor from that and not from `factor`."""
+    settings, (context, original) = rope_settings(config), rope_contexts(config)
+    scaling = settings.get("rope_scaling") or {}
+    if scaling.get("rope_type") != "longrope":
+        return {}
+    found: dict[str, Any] = {} if config.get(_ORIGINAL) else {_ORIGINAL: original}
+    factor = scaling.get("factor") or context / original
+    if factor != context / original and scaling.get("attention_factor") is None:
+        gain = {"attention_factor": math.sqrt(1 + math.log(max(1, factor)) / math.log(original))}
+        found |= {"rope_scaling": scaling | gain, "rope_parameters": settings["rope_parameters"] | gain}
+    return found
+
+
+def rope_contexts(config: DecoderConfig) -> tuple[int, int]:
+    """The model's positions, and how many of them take the frequencies that a short sequence does."""
+    scaling = rope_settings(config).get("rope_scaling") or {}
+    original = int(positive_number(_ORIGINAL, config.get(_ORIGINAL) or scaling.get(_ORIGINAL) or config.context))
+    match scaling.get("rope_type"):
+        case "yarn":  # Qwen tells users to add it and leave max_position_embeddings as it is
+            context = max(config.context, int(original * (scaling.get("factor") or 1)))
+            return context, context
+        case "longrope":
+            return config.context, min(original, config.context)
+    return config.context, config.context

@@ -44,6 +44,9 @@ def _with_visual(decoder: ModelSpec, *writers: str, **settings: Any) -> ModelSpe
     return _behind_a_tower(
         decoder,
         renames=(
+            # Some releases of transformers 5 add the decoder's prefix again on saving, to the tower too.
+            (r"^model\.(language_model\.)+", f"{_DECODER}."),
+            (r"^model\.language_model\.visual\.", "model.visual."),
             (r"^language_model\.lm_head\.", "lm_head."),
             (r"^language_model\.model\.", f"{_DECODER}."),
             (r"^(visual|language_model)\.", r"model.\1."),

@@ -8,7 +8,7 @@ from .adapter_config import AdapterConfig
 from .companions import companions_in
 from .files import local_path
 from .header import TensorInfo, read_header
-from .repository import Folder, HubRepository, hub_errors, open_repository
+from .repository import Folder, open_repository
 from .sentence_modules import read_sentence_modules
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -68,10 +68,9 @@ class Finder:
             raise RblnQuantError(
                 f"{name} is a file. Give the folder that holds the adapter as {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
             )
-        return self.adapter(self.folder(name, revision), revision)
+        return self.adapter(self.folder(name, revision))
 
-    def adapter(self, folder: Folder, revision: str | None) -> Adapter:
-        """`revision` is the one that was asked for."""
+    def adapter(self, folder: Folder) -> Adapter:
         if not folder.exists(ADAPTER_CONFIG):
             raise RblnQuantError(
                 f"{folder.where(ADAPTER_CONFIG)} is missing, and an adapter cannot be merged without it. Restore it, "
@@ -80,8 +79,9 @@ class Finder:
         config = AdapterConfig(folder.json(ADAPTER_CONFIG), folder.where(ADAPTER_CONFIG))
         config.check()
         _check_weights_exist(folder)
-        if isinstance(folder, HubRepository):
-            folder = self._download(folder, revision)
+        folder = folder.download(
+            [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *companions_in(folder), *read_sentence_modules(folder).files]
+        )
         file = str((folder.path / ADAPTER_WEIGHTS).absolute())
         tensors = {name: replace(tensor, file=file) for name, tensor in read_header(folder, ADAPTER_WEIGHTS).items()}
         if not tensors:
@@ -90,18 +90,6 @@ class Finder:
                 "gathering them. Save the adapter again."
             )
         return Adapter(folder, config, tensors)
-
-    def _download(self, repository: HubRepository, asked: str | None) -> Folder:
-        from huggingface_hub import hf_hub_download
-
-        name, commit = repository.name, repository.revision
-        files = [*companions_in(repository), *read_sentence_modules(repository).files, ADAPTER_WEIGHTS, ADAPTER_CONFIG]
-        with hub_errors(name):
-            # This records which commit the user's revision means, for offline use.
-            hf_hub_download(name, ADAPTER_CONFIG, revision=asked, cache_dir=self.cache_dir)
-            for file in files:
-                path = hf_hub_download(name, file, revision=commit, cache_dir=self.cache_dir)
-        return Folder(Path(path).parent, name, commit)
 
     def base_of(self, adapter: Adapter) -> Folder:
         """A relative path starts from the working directory, as in peft, or else from the adapter's folder."""

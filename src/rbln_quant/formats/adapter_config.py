@@ -17,7 +17,7 @@ _IMPLEMENTED = (
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    "ensure_weight_tying",
+    *("ensure_weight_tying", "target_parameters", "trainable_token_indices"),
 )
 # They concern training, or go with a setting that is checked. peft turns fan_in_fan_out off for a torch Linear.
 _WITHOUT_EFFECT = (
@@ -90,6 +90,15 @@ class AdapterConfig:
         """Whether peft would load a LoRA into this module. Without target_modules it has a default for each family."""
         excluded = any(_names(self.settings.get("exclude_modules") or [], name) for name in module)
         return not excluded and any(map(self._is_target, module))
+
+    def targets_parameter(self, name: str) -> bool:
+        return _names(self.settings.get("target_parameters") or [], name)
+
+    def trained_tokens(self, module: str) -> tuple[int, ...]:
+        tokens = self.settings.get("trainable_token_indices") or ()
+        if isinstance(tokens, dict):
+            tokens = next((each for name, each in tokens.items() if _names([name], module)), ())
+        return tuple(map(int, tokens))
 
     def _is_target(self, module: str) -> bool:
         wanted, layers = self.settings.get("target_modules"), self.settings.get("layers_to_transform")

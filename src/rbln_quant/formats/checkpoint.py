@@ -16,12 +16,13 @@ from .adapter_config import MERGE_WITH_PEFT
 from .companions import Overlay, companions_in
 from .files import local_path
 from .header import FLOAT_DTYPES, TensorInfo, read_header
-from .manifest import MANIFEST
+from .manifest import MANIFEST, read_manifest
 from .repository import LFS_POINTER, PICKLES, Folder, HubRepository, is_inside, lfs_error
 from .sentence_modules import SentenceModules, read_sentence_modules
 from .wrappers import unwrapped, without_wrappers
 
 CONFIG, INDEX, SINGLE_FILE, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
+_CARD_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,32 @@ class Checkpoint:
     def sentence_modules(self) -> SentenceModules:
         return read_sentence_modules(self.folder)
 
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        """The model card's front matter."""
+        import yaml
+
+        text = self.folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if self.folder.exists(CARD) else ""
+        match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+        try:
+            front = yaml.load(match[1], yaml.BaseLoader) if match else None  # all text: a bad date is no error
+        except (yaml.YAMLError, RecursionError):
+            front = None
+        return front if isinstance(front, dict) else {}
+
+    @cached_property
+    def declares_embeddings(self) -> bool:
+        """By sentence-transformers' files, an adapter's task, the card, or our own manifest."""
+        if self.sentence_modules.files or self.folder.exists("1_Pooling/config.json"):
+            return True
+        if self.adapter and self.adapter.config.settings.get("task_type") == "FEATURE_EXTRACTION":
+            return True
+        if not self.tensors:  # only its config was asked for
+            return False
+        manifest = read_manifest(self.folder)
+        tasks = (self.card.get("pipeline_tag"), manifest and manifest["task"])
+        return any(task in ("feature-extraction", "sentence-similarity") for task in tasks)
+
     @property
     def companions(self) -> list[str]:
         """Tokenizer, chat template, generation config, sentence-transformers and licence files."""
@@ -78,7 +105,7 @@ class Checkpoint:
     def download(self, settings_files: tuple[str, ...] = ()) -> "Checkpoint":
         """The same checkpoint on the local disk, with only the files that are used."""
         optional = [file for file in (INDEX, CARD, MANIFEST, *settings_files) if self.folder.exists(file)]
-        return replace(self, folder=self.folder.download([*optional, *self.companions, *self.shards]))
+        return replace(self, folder=self.folder.download([CONFIG, *optional, *self.companions, *self.shards]))
 
     def numbers(self, tensor: TensorInfo) -> list[float]:
         """The values of a small float tensor."""
@@ -110,7 +137,7 @@ def open_checkpoint(
 
     if given and not given.is_in(folder):
         raise _two_adapters(folder, given)
-    own = given or finder.adapter(folder, revision)
+    own = given or finder.adapter(folder)
     if file or _has_base_weights(folder):
         return _with_adapter(_open_base(folder, file), own)
     base = finder.base_of(own)
@@ -137,6 +164,13 @@ def _two_adapters(folder: Folder, adapter: Adapter) -> RblnQuantError:
 def _with_adapter(base: Checkpoint, adapter: Adapter | None) -> Checkpoint:
     if adapter is None:
         return base
+    settings = base.config.get("quantization_config")
+    is_packed = any(tensor.dtype not in FLOAT_DTYPES for tensor in base.tensors.values())
+    if isinstance(settings, dict) and settings.get("quant_method") == "bitsandbytes" and is_packed:
+        raise RblnQuantError(
+            f"The adapter's base, {base.folder.name}, is a bitsandbytes checkpoint, which cannot be read. Give the "
+            f"16-bit model that it was made from as the source, with --adapter {adapter.folder.name}."
+        )
     if base.folder.exists(MANIFEST):
         raise RblnQuantError(
             f"rbln-quant wrote {base.folder.name}, whose weights may be rotated or rescaled, so the adapter "

@@ -9,7 +9,7 @@ from ..errors import RblnQuantError, some
 from ..families import Adjustment, Architecture, Role, Shape
 from .checkpoint import Checkpoint
 from .header import FLOAT_DTYPES, TensorInfo
-from .lora import Lora, Updates, is_lora_tensor, resized_config
+from .lora import TrainedRows, Update, Updates, is_lora_tensor, resized_config
 from .producers import KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, declared_settings, detect
 from .producers.shapes import stored_shape
 from .stacked_experts import take_stacks
@@ -31,7 +31,7 @@ class Linear:
     input_scale: TensorInfo | None = None
     input_zero: TensorInfo | None = None
     pre_scale: TensorInfo | None = None  # multiplies the input, channel by channel
-    lora: Lora | None = None  # merged in before the adjustment
+    lora: Update | None = None  # merged in before the adjustment
 
     @property
     def shape(self) -> Shape:
@@ -95,7 +95,7 @@ class Source:
     @property
     def embeds(self) -> bool:
         """Whether the last hidden states are an output of the model, so that their basis must stay."""
-        return self.architecture.headless or bool(self.checkpoint.sentence_modules.pooling)
+        return self.architecture.headless or self.checkpoint.declares_embeddings
 
 
 @contextmanager
@@ -194,7 +194,9 @@ def _take_tables(source: Source, pool: Pool) -> None:
         return
     source.tied_head = architecture.tied and not any(name.startswith(f"{names.head}.") for name in pool)
     if source.tied_head:
-        head = replace(embedding, adjustment=architecture.adjustment(Role.HEAD))
+        update = source.tables[names.embedding].lora  # peft ties trained rows, but not a LoRA
+        shared = update if isinstance(update, TrainedRows) else None
+        head = replace(embedding, adjustment=architecture.adjustment(Role.HEAD), lora=shared)
     else:
         head = _linear(source, Module(names.head, shape, pool), Role.HEAD)
     source.tables[names.head] = _adapted(source, names.head, head)
@@ -232,7 +234,7 @@ def _adapted(source: Source, name: str, linear: Linear, *, has_bias: bool = Fals
         )
     if linear.pre_scale:
         raise RblnQuantError(
-            f"{name} has a pre_quant_scale, and it is unclear whether {lora.a} takes the input before or after it. "
+            f"{name} has a pre_quant_scale, and it is unclear whether the adapter takes the input before or after it. "
             "Give the float model as the source, with --adapter."
         )
     return replace(linear, lora=lora)
@@ -286,7 +288,23 @@ def _block(source: Source, index: int, pool: Pool) -> StoredBlock:
         full_name = names.in_block(index, name)
         linear = _linear(source, Module(full_name, wanted.shape, pool), wanted.role)
         linears[name] = _adapted(source, full_name, linear, has_bias=wanted.bias)
-    return StoredBlock(linears, vectors, kv)
+    return StoredBlock(linears | _adapted_experts(source, index, linears), vectors, kv)
+
+
+def _adapted_experts(source: Source, index: int, linears: dict[str, Linear]) -> dict[str, Linear]:
+    """peft adapts transformers' stacks, however the checkpoint stores the experts."""
+    experts, adapted = source.architecture.blocks[index].experts, dict[str, Linear]()
+    if experts is None or source.updates is None:
+        return adapted
+    for stack, parts in zip(experts.stacks, (slice(0, 2), slice(2, 3)), strict=True):
+        first = experts.routed[0][parts]
+        height, width = linears[first[0]].shape
+        name = source.architecture.names.in_block(index, stack)
+        for lora in source.updates.take_stack(name, (len(first) * height, width), experts=len(experts.routed)):
+            for place, part in enumerate(experts.routed[lora.expert][parts]):
+                own = replace(lora, first_row=place * height - linears[part].rows.start)
+                adapted[part] = replace(linears[part], lora=own)
+    return adapted
 
 
 def _stacked_experts(source: Source, index: int, pool: Pool) -> dict[str, Linear]:

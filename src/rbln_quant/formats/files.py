@@ -8,6 +8,17 @@ from pathlib import Path
 
 from ..errors import RblnQuantError
 
+Stamp = tuple[int, int, int, int]  # size, mtime, inode and ctime: a copy can keep the first two, but not the others
+
+
+def stamp(path: Path) -> Stamp | None:
+    """None for a file that is not there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Expand `~` as a shell does: `./~x` and `~nosuchuser` are plain names."""

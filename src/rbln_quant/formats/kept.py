@@ -24,7 +24,9 @@ class KeptFolder:
     def resume(self) -> bool:
         """Whether an earlier run left the folder finished and intact. If not, all earlier work is cleared away."""
         receipts, files = read_sealed(self._record), self._files()
-        if receipts and receipts.keys() == files.keys() and all(is_intact(files[n], receipts[n]) for n in files):
+        if receipts and all(is_intact(self.path / name, receipt) for name, receipt in receipts.items()):
+            for name in files.keys() - receipts.keys():  # links to the user's files, from a publishing that failed
+                files[name].unlink()
             log.warning("Resuming: the work was already finished.")
             return True
         if self._record.exists():

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import RblnQuantError, some
@@ -15,6 +15,7 @@ from .wrappers import two_names, unwrapped
 _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(\.weight)?"
 )
+_TRAINED_ROWS = ".trainable_tokens_delta"
 _COPY, _ORIGINAL = ".modules_to_save.", ".original_module."
 
 
@@ -27,7 +28,23 @@ class Lora:
     scaling: float
     transposed: bool = False  # an embedding's update is the transpose of b @ a
     bias: TensorInfo | None = None  # [out]; scaling times it is added to the layer's bias
-    magnitude: TensorInfo | None = None  # [out]; the length of each merged row (DoRA; Liu et al., 2024)
+    magnitude: TensorInfo | None = None  # the length of each merged row, or an embedding's column (DoRA)
+    # For fused experts, `b` has a column for each rank of each expert in turn, and rows for all of a stack's linears.
+    expert: int = 0
+    experts: int = 1
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class TrainedRows:
+    """Rows of the embedding or the head that an adapter replaces."""
+
+    values: TensorInfo
+    tokens: tuple[int, ...]
+    bias: None = None
+
+
+Update = Lora | TrainedRows
 
 
 def is_lora_tensor(name: str) -> bool:
@@ -58,6 +75,8 @@ class Updates:
         self._architecture = architecture
         self._factors: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         self._peft_names: dict[str, str] = {}
+        self._stacks: dict[str, dict[str, dict[str, TensorInfo]]] = {}  # by module, then as stored
+        self._rows: dict[str, tuple[str, TensorInfo]] = {}  # with peft's name for the module
         self._overwrites: dict[str, TensorInfo] = {}  # peft loads them into the base's own parameters
         self._copies: dict[str, TensorInfo] = {}  # and these into modules of their own
         with self._config.malformed():
@@ -66,7 +85,18 @@ class Updates:
 
     def _sort(self, tensor: TensorInfo) -> None:
         name = unwrapped(tensor.name)
-        if factor := _FACTOR.fullmatch(name):
+        factor = _FACTOR.fullmatch(name)
+        if factor and factor["module"].endswith(".experts"):  # its stacks are told apart only by nested wrappers
+            module = self._architecture.our_name(f"{factor['module']}.").rstrip(".")
+            self._peft_names[module] = factor["module"]
+            stored = tensor.name.rpartition(".lora_")[0]
+            self._stacks.setdefault(module, {}).setdefault(stored, {})[factor["part"]] = tensor
+            return
+        if name.endswith(_TRAINED_ROWS):
+            module = name.removesuffix(_TRAINED_ROWS)
+            self._rows[self._architecture.our_name(f"{module}.weight").removesuffix(".weight")] = (module, tensor)
+            return
+        if factor:
             module = self._architecture.our_name(f"{factor['module']}.weight").removesuffix(".weight")
             self._peft_names[module] = factor["module"]
             first = self._factors[module].setdefault(factor["part"], tensor)
@@ -110,7 +140,34 @@ class Updates:
         is_table = name in (f"{names.embedding}.weight", f"{names.head}.weight")
         pool[name] = self._expect(tensor, (*tensor.shape[:1], *old.shape[1:]) if is_table else old.shape)
 
-    def take(self, module: str, shape: Shape, *, embedding: bool) -> Lora | None:
+    def take_stack(self, stack: str, shape: Shape, *, experts: int) -> list[Lora]:
+        """For each expert, or none. `shape` is one expert's part, which differs between a block's two stacks."""
+        module, _, parameter = stack.rpartition(".")
+        for parts in self._stacks.get(module, {}).values():
+            a, b, name = parts.get("A.weight"), parts.get("B.weight"), f"{self._peft_names[module]}.{parameter}"
+            if not (a and b) or (b.shape[:1] + a.shape[1:]) != shape:
+                continue
+            with self._config.malformed():
+                if not self._config.targets_parameter(name):
+                    continue
+                rank, scaling = self._config.rank([name]), self._config.scaling([name])
+            a = self._expect(parts.pop("A.weight"), (experts * rank, shape[1]))
+            b = self._expect(parts.pop("B.weight"), (shape[0], experts * rank))
+            own = [replace(a, shape=(rank, shape[1]), offset=a.offset + n * a.size // experts) for n in range(experts)]
+            return [Lora(a=part, b=b, scaling=scaling, expert=n, experts=experts) for n, part in enumerate(own)]
+        return []
+
+    def _take_rows(self, module: str, shape: Shape) -> TrainedRows:
+        name, values = self._rows.pop(module)
+        with self._config.malformed():
+            tokens = self._config.trained_tokens(name)
+            if not all(0 <= token < shape[0] for token in tokens):
+                raise ValueError(f"trainable_token_indices go beyond the {shape[0]} tokens")
+        return TrainedRows(self._expect(values, (len(tokens), shape[1])), tokens)
+
+    def take(self, module: str, shape: Shape, *, embedding: bool) -> Update | None:
+        if module in self._rows:
+            return self._take_rows(module, shape)
         parts = self._factors.get(module)
         if not parts or ("embedding_A" in parts and not embedding):  # a leftover, and refused as one
             return None
@@ -118,7 +175,10 @@ class Updates:
         # The config speaks of the model that was trained, or of today's, to which peft maps the tensors' names.
         names = (name, module) if self._architecture.aliases(module) else (name,)
         with self._config.malformed():
-            rank, scaling, targeted = self._config.rank(names), self._config.scaling(names), self._config.targets(names)
+            targeted = self._config.targets(names)
+            if self._config.targets_parameter(f"{name}.weight"):
+                names, targeted = (f"{name}.weight",), True
+            rank, scaling = self._config.rank(names), self._config.scaling(names)
         tied_to_target = settings.get("ensure_weight_tying") and module == self._architecture.names.head
         if not (targeted or tied_to_target):
             raise RblnQuantError(
@@ -134,13 +194,10 @@ class Updates:
             return self._expect(parts.pop(part), expected)
 
         rows, columns = shape
-        if embedding and settings.get("use_dora"):
-            raise RblnQuantError(
-                f"{self._config.where} has use_dora on the embedding {name}, which is not supported. {MERGE_WITH_PEFT}"
-            )
         if embedding:
             a, b = need("embedding_A", (rank, rows)), need("embedding_B", (columns, rank))
-            return Lora(a=a, b=b, scaling=scaling, transposed=True)
+            magnitude = need("magnitude_vector", (columns,)) if settings.get("use_dora") else None
+            return Lora(a=a, b=b, scaling=scaling, transposed=True, magnitude=magnitude)
         return Lora(
             a=need("A.weight", (rank, columns)),
             b=need("B.weight", (rows, rank)),
@@ -150,7 +207,9 @@ class Updates:
         )
 
     def check_all_taken(self) -> None:
-        if left := [tensor for parts in self._factors.values() for tensor in parts.values()]:
+        factors = [*self._factors.values(), *(parts for stored in self._stacks.values() for parts in stored.values())]
+        left = [tensor for parts in factors for tensor in parts.values()]
+        if left := left + [tensor for _, tensor in self._rows.values()]:
             raise self._no_place(left)
 
     def _expect(self, tensor: TensorInfo, shape: Shape) -> TensorInfo:

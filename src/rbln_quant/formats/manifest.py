@@ -11,6 +11,7 @@ from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target
 from .files import write_whole
 from .repository import Folder
 from .typed_json import misfit
+from .upgrading import upgraded, upgraded_manifest
 
 MANIFEST = "rbln_quant.json"
 EVALUATION = "rbln_quant_evaluation.json"
@@ -19,14 +20,21 @@ VERIFICATION = "rbln_quant_verification.json"
 SAVED_RESULTS = (EVALUATION, COMPARISON, VERIFICATION)
 FORMAT_VERSION = 1
 
-_FIELDS = {"source": dict, "recipe": dict, "layers": dict, "notes": list, "quantization": dict | None}
+_FIELDS = {
+    "source": dict,
+    "recipe": dict,
+    "layers": dict,
+    "notes": list,
+    "checksums": dict,
+    "quantization": dict | None,
+}
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
     """The folder's manifest, or None if this tool did not write the folder."""
     if not folder.exists(MANIFEST):
         return None
-    manifest, where = folder.json(MANIFEST), folder.where(MANIFEST)
+    manifest, where = upgraded(folder.json(MANIFEST), upgraded_manifest), folder.where(MANIFEST)
     version = manifest.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise RblnQuantError(

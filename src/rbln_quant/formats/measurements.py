@@ -1,6 +1,7 @@
 """Read a saved evaluation or comparison."""
 
-from typing import Any, cast
+import math
+from typing import cast
 
 from ..errors import RblnQuantError
 from ..results import Comparison, Evaluation, Verified
@@ -8,14 +9,7 @@ from ..scheme import QuantizationConfig
 from .manifest import EVALUATION, VERIFICATION
 from .repository import Folder
 from .typed_json import misfit
-
-_ADDED_SINCE_0_1: dict[str, Any] = {
-    **dict.fromkeys(("kl_interval", "kl_percentiles", "images", "cosine", "worst_cosine", "min_cosine")),
-    "windows": 0,  # not known
-    "by_position": [],
-    "tasks": {},
-    "notes": [],
-}
+from .upgrading import upgraded, upgraded_comparison, upgraded_evaluation
 
 
 def _interval_fault(interval: list[float] | None) -> str | None:
@@ -38,17 +32,24 @@ def _evaluation_fault(evaluation: Evaluation) -> str | None:
     return None
 
 
+def _unknown_name(comparison: Comparison, names: list[str]) -> str | None:
+    named = [name for pair in comparison["pairs"] for name in (pair["first"], pair["second"])]
+    better = [each["better"] for pair in comparison["pairs"] for each in pair["differences"]]
+    unknown = [name for name in (*named, comparison["best"], *better) if name not in (None, *names)]
+    return f"{unknown[0]} is not among its candidates" if unknown else None
+
+
 def _comparison_fault(comparison: Comparison) -> str | None:
     names = [candidate["checkpoint"] for candidate in comparison["candidates"]]
     if not names or len(set(names)) < len(names):
         return "it needs candidates, each with a name of its own"
+    if len(comparison["pairs"]) != math.comb(len(names), 2) or len(names) < 2:
+        return _unknown_name(comparison, names) or "it needs a pair for each two candidates"
     if not all(pair["differences"] for pair in comparison["pairs"]):
         return "a pair has no differences"
     differences = [each for pair in comparison["pairs"] for each in pair["differences"]]
-    named = [name for pair in comparison["pairs"] for name in (pair["first"], pair["second"])]
-    for name in [*named, comparison["best"], *(each["better"] for each in differences)]:
-        if name is not None and name not in names:
-            return f"{name} is not among its candidates"
+    if fault := _unknown_name(comparison, names):
+        return fault
     faults = [_evaluation_fault(candidate) for candidate in comparison["candidates"]]
     faults += [_interval_fault(each["interval"]) for each in differences]
     return next(filter(None, faults), None)
@@ -57,7 +58,7 @@ def _comparison_fault(comparison: Comparison) -> str | None:
 def read_evaluation(folder: Folder) -> Evaluation | None:
     if not folder.exists(EVALUATION):
         return None
-    evaluation = cast(Evaluation, _ADDED_SINCE_0_1 | folder.json(EVALUATION))
+    evaluation = cast(Evaluation, upgraded(folder.json(EVALUATION), upgraded_evaluation))
     if fault := misfit(evaluation, Evaluation) or _evaluation_fault(evaluation):
         raise RblnQuantError(
             f"{folder.where(EVALUATION)} is not a result of `rbln-quant evaluate`: {fault}. "
@@ -67,7 +68,7 @@ def read_evaluation(folder: Folder) -> Evaluation | None:
 
 
 def read_comparison(folder: Folder, file: str) -> Comparison:
-    comparison = cast(Comparison, folder.json(file))
+    comparison = cast(Comparison, upgraded(folder.json(file), upgraded_comparison))
     if fault := misfit(comparison, Comparison) or _comparison_fault(comparison):
         raise RblnQuantError(
             f"{folder.where(file)} is not a result of `rbln-quant compare`: {fault}. "

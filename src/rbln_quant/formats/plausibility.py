@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import RblnQuantError, some
 from ..families import Adjustment
+from ..notes import Note
 from .decode import Decoder
 from .describe import Linear, Source
 from .manifest import MANIFEST
@@ -87,7 +88,7 @@ def _size_fault(size: float, usual: float, *, most: float, what: str) -> str | N
     return f"its values are {size / usual:.2g} times the size of {what}, as with a wrong scale"
 
 
-def check_plausible(source: Source) -> list[str]:
+def check_plausible(source: Source) -> list[Note]:
     """A fault in most projections means a misread format, and is refused. One in a few is returned as a note."""
     if not source.quantized or source.checkpoint.folder.exists(MANIFEST):  # our folds change the sizes
         return []
@@ -121,7 +122,8 @@ def check_plausible(source: Source) -> list[str]:
             "does not say how they are stored: restore the producer's own, or run `rbln-quant quantize` on the "
             "float model."
         )
-    return [
+    text = (
         f"Implausible once decoded: {some(suspects)}. For the first, {fault}. The source may be damaged or misread: "
         "compare the output with the float model, using `rbln-quant evaluate`."
-    ]
+    )
+    return [Note("implausible", text)]

@@ -1,13 +1,21 @@
 """Upload an output folder to the Hub."""
 
+import re
 import shlex
+import shutil
+import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from ..errors import RblnQuantError, UsageError, some
+from ..results import Manifest
+from .checkpoint import CARD
+from .checksums import file_checksum
+from .evidence import damaged_weights
+from .manifest import MANIFEST, write_json
 from .producers import SETTINGS_FILES
-from .repository import PICKLES, hub_errors, model_info
-from .staging import NOT_CONTENT
+from .repository import PICKLES, Folder, hub_errors, model_info
 
 _WEIGHTS = (".safetensors", ".rbln", ".gguf", ".ggml", ".onnx*", ".h5", ".msgpack", ".npz", ".tflite", *PICKLES)
 # What a loader could take for part of the new model. Anything else in a repository is left alone.
@@ -52,38 +60,66 @@ def check_push(repo: str | None, *, public: bool, overwrite: bool) -> None:
         )
 
 
-def _upload_command(folder: Path, repo: str, *, public: bool, left_out: list[str]) -> str:
+def _upload_command(folder: Path, repo: str, *, public: bool) -> str:
     words = ["hf", "upload", repo, str(folder.absolute()), "."]
     if not public:
         words.append("--private")
-    words += [f"--exclude={pattern}" for pattern in left_out]
-    words += [f"--delete={pattern}" for pattern in _MODEL_FILES]
-    return shlex.join(words)
+    return shlex.join(words + [f"--delete={pattern}" for pattern in _MODEL_FILES])
 
 
-def push(folder: Path, repo: str, *, public: bool, overwrite: bool) -> str:
-    """Returns the repository's address. The old model's files are deleted in the same commit."""
+def _without_paths(settings: Any) -> Any:
+    """transformers and trainers note where they loaded things from."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_paths(value) for key, value in settings.items() if not _is_local_path(key, value)}
+
+
+def _is_local_path(key: str, value: object) -> bool:
+    if not isinstance(value, str) or "template" in key:
+        return False
+    return key.endswith(("name_or_path", "_file", "_dir")) or bool(re.match(r"(~|\.\.?|/[\w.-]+)/[\w.-]", value))
+
+
+def _public_copy(folder: Path, copy: Path, manifest: Manifest) -> None:
+    """Links to the files that we wrote, and none of the user's."""
+    checksums = dict(manifest["checksums"])
+    for file in (*checksums, CARD):
+        (copy / file).parent.mkdir(parents=True, exist_ok=True)
+        is_config = file.endswith(("config.json", "config_sentence_transformers.json"))
+        settings = Folder(folder, str(folder)).json(file) if is_config else None
+        if settings == _without_paths(settings):
+            (copy / file).symlink_to(folder.absolute() / file)
+        else:
+            write_json(copy / file, _without_paths(settings))
+            checksums[file] = file_checksum(copy / file)
+    write_json(copy / MANIFEST, {**manifest, "checksums": checksums})
+
+
+def push(folder: Path, repo: str, *, manifest: Manifest, public: bool, overwrite: bool) -> str:
+    """`manifest` is the one to show. Returns the repository's address; its old model goes in the same commit."""
     from huggingface_hub import HfApi
 
-    left_out = [f"{name}/*" for name in NOT_CONTENT if (folder / name).exists()]
+    if damaged := damaged_weights(Folder(folder, str(folder)), manifest):
+        raise RblnQuantError(f"{some(damaged)} in {folder} changed after it was written, so nothing was uploaded.")
+    copy = Path(tempfile.mkdtemp(prefix="rbln-quant-upload-"))
+    _public_copy(folder, copy, manifest)
     try:
         check_push(repo, public=public, overwrite=overwrite)  # again, since the work may have taken hours
         with hub_errors(repo):
             address = HfApi().create_repo(repo, private=not public, exist_ok=True)
             HfApi().upload_folder(
                 repo_id=address.repo_id,
-                folder_path=folder,
-                ignore_patterns=left_out,
+                folder_path=copy,
                 delete_patterns=list(_MODEL_FILES),
                 commit_message="Upload a model quantized with rbln-quant",
             )
     except (RblnQuantError, ValueError) as error:
-        again = _upload_command(folder, repo, public=public, left_out=left_out)
         caveat = "An existing private repository stays private until you change its settings. " if public else ""
         raise RblnQuantError(
             f"{folder} is complete, but the upload failed: {error} {caveat}"
-            f"To retry, replacing any model that is there: {again}"
+            f"To retry, replacing any model that is there: {_upload_command(copy, repo, public=public)}"
         ) from None
+    shutil.rmtree(copy)
     if public:
         _make_public(address.repo_id, str(address))
     return str(address)

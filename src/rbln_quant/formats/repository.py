@@ -1,26 +1,31 @@
 """The files of a model, in a local folder or a Hub repository."""
 
+import errno
+import glob
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from ..errors import RblnQuantError
-from ..progress import track
-from .files import local_path
+from ..progress import log
+from ..sizes import format_size
+from .files import Stamp, local_path, stamp
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
 
-Stamp = tuple[int, int, int, int]  # size, mtime, inode and ctime: a copy can keep the first two, but not the others
 
 # Kimi-K2's index, among the largest published, is about 12 MB.
 MAX_JSON_BYTES = 100_000_000
 LFS_POINTER = b"version https://git-lfs"
+_MORE_SPACE = "Free some space, or give --cache-dir a folder on another disk."
+_RETRIES = 3  # which take seven seconds
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -28,6 +33,11 @@ def is_inside(file: str) -> bool:
     """Judged by name, since the files of a Hub snapshot are links that lead out of the folder."""
     path = PurePosixPath(file)
     return not (path.is_absolute() or ".." in path.parts or "\\" in file or "\0" in file)
+
+
+def is_hub_id(name: str) -> bool:
+    has_form = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+    return bool(has_form) and not name.endswith(".safetensors") and not local_path(name).exists()
 
 
 def parse_json(data: bytes, where: str, kind: type = dict) -> Any:
@@ -56,12 +66,7 @@ class Folder:
         self._stamps: dict[str, Stamp | None] = {}
 
     def stamp(self, file: str) -> Stamp | None:
-        """None for a file that is not there."""
-        try:
-            status = (self.path / file).stat()
-        except OSError:
-            return None
-        return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+        return stamp(self.path / file)
 
     def first_stamp(self, file: str) -> Stamp | None:
         """The file's stamp when it was first looked at."""
@@ -135,6 +140,10 @@ def hub_errors(repo: str) -> Iterator[None]:
             f"The Hub is unreachable for {repo} ({type(error).__name__}). Check the network and HF_ENDPOINT, "
             "or use a local folder, or a cached copy with --local-files-only."
         ) from None
+    except (OSError, RuntimeError) as error:  # the Xet client passes on only the message
+        if os.strerror(errno.ENOSPC) not in str(error) and os.strerror(errno.EDQUOT) not in str(error):
+            raise
+        raise RblnQuantError(f"The disk filled up while {repo} was downloaded. {_MORE_SPACE}") from None
 
 
 def model_info(repo: str, revision: str | None = None) -> "ModelInfo":
@@ -147,7 +156,7 @@ def model_info(repo: str, revision: str | None = None) -> "ModelInfo":
     if revision is not None:
         url += f"/revision/{quote(revision, safe='')}"
     response = http_backoff(
-        "GET", url, params={"blobs": True}, headers=build_hf_headers(), timeout=30, retry_on_exceptions=()
+        "GET", url, params={"blobs": True}, headers=build_hf_headers(), timeout=30, max_retries=_RETRIES
     )
     hf_raise_for_status(response)
     return ModelInfo(**response.json())
@@ -161,6 +170,7 @@ class HubRepository(Folder):
             info = model_info(repo, revision)
         self.name, self.revision = repo, info.sha
         self._asked, self._cache_dir = revision, cache_dir
+        self._takes_ranges = False
         self._sizes = {entry.rfilename: entry.size for entry in info.siblings or []}
         self.files = sorted(file for file in self._sizes if "/" not in file)
 
@@ -186,38 +196,65 @@ class HubRepository(Folder):
                 self._sizes[file] = get_hf_file_metadata(self._url(file), retry_on_errors=True).size
         return self._sizes[file] or 0
 
+    def _request(self, file: str, start: int, length: int) -> dict[str, Any]:
+        from huggingface_hub.utils import build_hf_headers
+
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
+        return {
+            "method": "GET",
+            "url": self._url(file),
+            "headers": headers,
+            "follow_redirects": True,
+            "timeout": 60,
+            "max_retries": _RETRIES,
+        }
+
     def read(self, file: str, start: int, length: int) -> bytes:
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+        """A mirror may ignore ranges, so a large file is read as a stream until the server has shown otherwise."""
+        from huggingface_hub.utils import hf_raise_for_status, http_backoff, http_stream_backoff
 
         if not length:
             return b""
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
-        request = http_stream_backoff(
-            "GET", self._url(file), headers=headers, follow_redirects=True, timeout=60, retry_on_exceptions=()
-        )
-        with hub_errors(self.name), request as response:
+        request = self._request(file, start, length)
+        with hub_errors(self.name), ExitStack() as stack:
+            if self._takes_ranges or self.size(file) <= MAX_JSON_BYTES:
+                response = http_backoff(**request)  # which also retries a connection that drops in the middle
+            else:
+                response = stack.enter_context(http_stream_backoff(**request))
             hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else start  # a mirror may ignore the range
-            data = bytearray()
+            self._takes_ranges = response.status_code == 206
+            skip, data = 0 if self._takes_ranges else start, bytearray()
             for chunk in response.iter_bytes():
                 data += chunk
                 if len(data) >= skip + length:
                     break
         return bytes(data[skip : skip + length])
 
-    def download(self, files: Iterable[str]) -> Folder:
-        from huggingface_hub import hf_hub_download
+    def _check_space(self, files: Iterable[str]) -> None:
+        from huggingface_hub import constants, try_to_load_from_cache
 
-        wanted = [*files, "config.json"]
-        shards = [file for file in wanted if file.endswith(".safetensors")]
+        cache = local_path(self._cache_dir or constants.HF_HUB_CACHE)
+        cache.mkdir(parents=True, exist_ok=True)
+        missing = [file for file in files if not try_to_load_from_cache(self.name, file, cache, self.revision)]
+        needed, free = sum(map(self.size, missing)), shutil.disk_usage(cache).free
+        if needed > free:
+            raise RblnQuantError(
+                f"{self.name} needs {format_size(needed)} in {cache}, where {format_size(free)} is free. {_MORE_SPACE}"
+            )
+
+    def download(self, files: Iterable[str]) -> Folder:
+        from huggingface_hub import hf_hub_download, snapshot_download
+
+        wanted = list(dict.fromkeys(files))
+        self._check_space(wanted)
         with hub_errors(self.name):
             # Fetching one file by the name the user gave records which commit that name means, for offline use.
-            hf_hub_download(self.name, "config.json", revision=self._asked, cache_dir=self._cache_dir)
-            for file in (file for file in wanted if file not in shards):
-                path = hf_hub_download(self.name, file, revision=self.revision, cache_dir=self._cache_dir)
-            for file in track(shards, "Downloading", unit="shard", show=len(shards) > 1):
-                hf_hub_download(self.name, file, revision=self.revision, cache_dir=self._cache_dir)
-        return Folder(Path(path).parent, self.name, self.revision)
+            hf_hub_download(self.name, wanted[0], revision=self._asked, cache_dir=self._cache_dir)
+            patterns = list(map(glob.escape, wanted))
+            path = snapshot_download(
+                self.name, revision=self.revision, cache_dir=self._cache_dir, allow_patterns=patterns
+            )
+        return Folder(Path(path), self.name, self.revision)
 
 
 def open_repository(
@@ -230,10 +267,12 @@ def open_repository(
     """A folder, the folder around a file, or else a Hub id."""
     name, path = str(source), local_path(source)
     if path.exists():
+        if revision:
+            log.warning("The revision %s is not used: %s is a local path.", revision, name)
         return Folder(path if path.is_dir() else path.parent, name)
     if path.is_symlink():
         raise RblnQuantError(f"{name} is a link to nothing, or a loop of links. Give the folder's real path.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) or name.endswith(".safetensors"):
+    if not is_hub_id(name):
         raise RblnQuantError(f"{name} does not exist. Give a folder, a .safetensors file or a Hub id (owner/name).")
 
     from huggingface_hub import constants, try_to_load_from_cache

@@ -17,9 +17,8 @@ from ..progress import log
 from .files import sync
 from .filling import MOVES, REPLACED, fill, undo_fill
 from .manifest import MANIFEST, local_manifest
+from .users_files import NOT_CONTENT, WORK_INSIDE, carry_over
 
-_INSIDE = ".rbln-quant.partial"
-NOT_CONTENT = (_INSIDE, "lost+found")  # a freshly formatted volume holds the second
 _DISCARDED = "discarded.work"
 _JOB_NAME = re.compile(r"[0-9a-f]{20}")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
@@ -77,7 +76,7 @@ class Staging:
         self.output = output.resolve()
         self.root = self.output.parent / f".{self.output.name}.partial"
         if self.output.is_dir():
-            inside = self.output / _INSIDE
+            inside = self.output / WORK_INSIDE
             if inside.exists() or _is_mount(self.output) or not _is_writable(self.output.parent):
                 self.root = inside
         self._previous = self.root / "previous"
@@ -127,11 +126,7 @@ class Staging:
                 try:
                     self._recover()
                     check_output(self.output, None, overwrite)
-                    try:
-                        yield
-                    except RblnQuantError as error:
-                        keep = isinstance(error, ResumableError)
-                        raise
+                    yield
                     keep = False
                 finally:
                     self._recover()
@@ -168,10 +163,13 @@ class Staging:
         """Make `folder`, which lies in a job's subfolder, the output. If that fails, the job's work is kept."""
         kept = f"The finished work is kept in {self.root}: clear the way, and the same command publishes it."
         try:
-            for path in [*folder.rglob("*"), folder]:
-                sync(path)
             self._recover()
             check_output(self.output, None, overwrite)
+            for path in folder.rglob("*"):
+                if not path.is_symlink():
+                    sync(path)
+            carry_over(self.output, folder)
+            sync(folder)
             self._move(folder)
         except RblnQuantError as error:
             raise ResumableError(f"{error} {kept}") from None

@@ -10,7 +10,9 @@ from pathlib import Path
 from ..families.text import SENTENCEPIECE_TOKENIZER
 from ..results import Settings
 from .checkpoint import Checkpoint
+from .companions import Overlay, has_chat_template, template_setting
 from .manifest import write_json
+from .repository import Folder
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # its name in transformers 4, which 5 still knows
@@ -52,3 +54,7 @@ def write_companions(checkpoint: Checkpoint, folder: Path, *, relabelled: bool) 
     checkpoint.copy_companions(folder)
     if settings := corrected_settings(checkpoint, relabelled=relabelled):
         write_json(folder / TOKENIZER_CONFIG, settings)
+    source, written = checkpoint.folder, Folder(folder, str(folder))
+    if isinstance(source, Overlay) and not has_chat_template(written) and (template := template_setting(source.base)):
+        settings = written.json(TOKENIZER_CONFIG) if written.exists(TOKENIZER_CONFIG) else {}
+        write_json(folder / TOKENIZER_CONFIG, settings | {"chat_template": template})

@@ -1,14 +1,15 @@
 """Notice a source that changes while it is being read."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from ..errors import RblnQuantError, ResumableError, some
+from ..errors import RblnQuantError, some
 from .adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .checkpoint import CONFIG, INDEX, Checkpoint
+from .files import Stamp
 from .manifest import MANIFEST
 from .producers import SETTINGS_FILES
-from .repository import Folder, Stamp
+from .repository import Folder
 
 
 def watched_files(checkpoint: Checkpoint) -> list[tuple[Folder, str]]:
@@ -33,11 +34,9 @@ class SourceWatch:
     def check(self) -> None:
         changed = [(folder, file) for (folder, file), stamp in self._first.items() if folder.stamp(file) != stamp]
         if changed:
-            # Companions are copied last, so the finished layers do not depend on them.
-            kind = ResumableError if self._companions.issuperset(changed) else RblnQuantError
-            raise kind(
-                f"{some(folder.where(file) for folder, file in changed)} changed during the run, so the output could "
-                "mix two models and was not published. Run the same command again once nothing writes to the source."
+            raise RblnQuantError(
+                f"{some(folder.where(file) for folder, file in changed)} changed during the run, so the result could "
+                "mix two models and was not published. Run the same command again once nothing writes there."
             )
 
     @contextmanager
@@ -48,3 +47,13 @@ class SourceWatch:
         except Exception:
             self.check()
             raise
+
+
+@contextmanager
+def watching(*checkpoints: Checkpoint) -> Iterator[None]:
+    """Refuse what was computed meanwhile if any of their files changed."""
+    with ExitStack() as stack:
+        for watch in map(SourceWatch, checkpoints):
+            stack.enter_context(watch.blamed())
+            stack.callback(watch.check)
+        yield

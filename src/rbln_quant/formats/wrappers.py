@@ -6,7 +6,7 @@ from ..errors import RblnQuantError
 from .header import TensorInfo
 
 # From torch.compile, DistributedDataParallel, FSDP, activation checkpointing and peft. They can be at any depth.
-_WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
+_WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer", "token_adapter")
 _PEFT_PREFIX = "base_model.model."
 
 

@@ -2,14 +2,18 @@
 
 import math
 import numbers
+import os
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ..errors import UsageError, check_choice, check_count
 
 T = TypeVar("T", bound="Options")
+
+TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ class Declared:
         if value is None:
             if self.required:
                 raise UsageError(f"{name} is needed. {self.option.help}")
-            return
+            if type(None) in self.types:
+                return
         if self.option.choices:
             check_choice(name, value, self.option.choices)
         if least is not None and float in self.types:
@@ -61,6 +66,17 @@ class Declared:
             check_count(name, value, least)
         if self.option.check:
             self.option.check(value)
+        if not any(_is_a(value, kind) for kind in self.types):
+            expected = next((TYPE_NAMES[kind] for kind in self.types if kind in TYPE_NAMES), "of another type")
+            raise UsageError(f"{name} must be {expected}, not {value!r}.")
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    """A list's items are checked one by one, so none may be a list itself."""
+    kind = typing.get_origin(kind) or kind
+    if isinstance(value, bool) or kind is Sequence:
+        return kind is bool
+    return isinstance(value, {Path: os.PathLike, float: numbers.Real}.get(kind, kind))
 
 
 def as_tuple(value: object) -> tuple[Any, ...]:
@@ -96,7 +112,7 @@ class Options:
 
     def changed(self) -> dict[str, Any]:
         """The values that differ from their defaults."""
-        defaults = {name: field.default for name, field in declared(type(self)).items()}
+        defaults = {name: () if each.option.repeatable else each.default for name, each in declared(type(self)).items()}
         return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
 
 

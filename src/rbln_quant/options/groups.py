@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,12 @@ NPU = Option(
     check=npu_named,
     metavar="NAME",
 )
+
+
+def data_sources(data: object) -> list[str | None]:
+    """Each one once, with None for the built-in text. A file of that name is ./builtin, or a Path."""
+    given = [each for each in as_tuple(data) if each != ""] or [BUILTIN]
+    return list(dict.fromkeys(None if each == BUILTIN else os.fspath(each) for each in given))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,9 +139,7 @@ class CalibrationOptions(SeedOption, WindowOption):
 
     @property
     def data_sources(self) -> list[str | None]:
-        """Each one once, with None for the built-in text. A file of that name is ./builtin, or a Path."""
-        given = [each for each in as_tuple(self.data) if each != ""] or [BUILTIN]
-        return list(dict.fromkeys(None if each == BUILTIN else str(each) for each in given))
+        return data_sources(self.data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,11 +222,6 @@ class GraphOptions(Options):
     max_image_tokens: Annotated[
         int | None, Option("The largest image, for a tower that takes any size.  [default: the family's]", least=1)
     ] = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.use_attention_mask, bool):
-            raise UsageError(f"use_attention_mask must be true or false, not {self.use_attention_mask!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

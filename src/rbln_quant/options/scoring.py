@@ -8,7 +8,7 @@ from ..errors import UsageError
 from .adapter import AdapterOptions
 from .choosing import DEFAULT_LENGTH
 from .declaration import Option, as_tuple
-from .groups import DATA_COLUMN, MODEL, NPU, HubOptions, MachineOptions, PathLike, WindowOption
+from .groups import BUILTIN, DATA_COLUMN, MODEL, NPU, HubOptions, MachineOptions, PathLike, WindowOption
 from .tasks import TaskOptions
 
 _REFERENCE = Option("The float model, or the checkpoint that was converted.", path="path or name")
@@ -17,12 +17,19 @@ _REFERENCE = Option("The float model, or the checkpoint that was converted.", pa
 @dataclass(frozen=True, kw_only=True)
 class _Measuring(WindowOption):
     data: Annotated[
-        PathLike | None, Option("Text to score; not the calibration text.  [default: built-in text]", path="path")
+        PathLike | Sequence[PathLike] | None,
+        Option(
+            f"Text to score; not the calibration text. Repeat it for more.  [default: {BUILTIN}]",
+            path="path",
+            repeatable=True,
+        ),
     ] = None
     data_column: Annotated[str | None, DATA_COLUMN] = None
     reference: Annotated[PathLike | None, _REFERENCE] = None
     reference_revision: Annotated[str | None, Option("A Hub reference's branch, tag or commit.")] = None
-    samples: Annotated[int, Option("Evenly spaced windows to score.", least=1, aliases=("--windows",))] = 16
+    samples: Annotated[
+        int, Option("Evenly spaced windows to score, of each --data.", least=1, aliases=("--windows",))
+    ] = 16
     max_kl: Annotated[float | None, Option("Exit with status 1 if KL is above this.", least=0)] = None
     min_cosine: Annotated[
         float | None, Option("For an embedding model: exit with status 1 if the cosine is below this.", least=0)
@@ -34,7 +41,7 @@ class _Measuring(WindowOption):
 class ScoringOptions(HubOptions, AdapterOptions, MachineOptions, TaskOptions, _Measuring):
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data_column and self.data is None:
+        if self.data_column and not self.data:
             raise UsageError("--data-column needs --data, the file that has the column.")
         if self.reference is not None:
             return
@@ -44,6 +51,12 @@ class ScoringOptions(HubOptions, AdapterOptions, MachineOptions, TaskOptions, _M
             raise UsageError("--min-cosine needs --reference, the model whose embeddings to compare with.")
         if self.adapter is not None:
             raise UsageError("--adapter needs --reference, the base model to merge it into.")
+        if self.reference_revision is not None:
+            raise UsageError("--reference-revision needs --reference, the model's Hub id.")
+
+    @property
+    def has_gate(self) -> bool:
+        return self.max_kl is not None or self.min_cosine is not None
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,9 @@ class CompareOptions(ScoringOptions):
         None
     )
     batch_size: Annotated[int, Option("For counting devices.", least=1)] = 1
-    no_worse: Annotated[bool, Option("Exit with status 1 if another is measurably better than the first.")] = False
+    no_worse: Annotated[bool, Option("Exit with status 1 unless the first is within a tenth of each other's KL.")] = (
+        False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,6 +93,10 @@ class CompareOptions(ScoringOptions):
             raise UsageError(
                 "--revision cannot say which checkpoint it is for. Download that one, and give its folder."
             )
+
+    @property
+    def has_gate(self) -> bool:
+        return self.no_worse or super().has_gate
 
     @property
     def names(self) -> list[str]:

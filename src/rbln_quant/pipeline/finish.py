@@ -1,15 +1,20 @@
 """The files beside the shards: config, index, tokenizer, manifest and model card."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import some
 from ..formats.checkpoint import CONFIG, INDEX
+from ..formats.checksums import checksums_in
 from ..formats.describe import Source
 from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
+from ..formats.saved import Saved
 from ..formats.tokenizer_files import write_companions
+from ..formats.turn_ends import GENERATION_CONFIG, end_tokens, may_lack_turn_end
+from ..notes import Note, noted
 from ..planning import Plan
-from ..planning.notes import cache_harm, weight_notes
+from ..planning.notes import cache_harm, plan_notes, weight_notes
 from ..planning.steps import Solve
 from ..reporting.card import write_card
 from ..reporting.history import runs_of
@@ -21,15 +26,23 @@ from .history import earlier_manifest, inherited_suspicions, origin_of
 _ZEROED_SHARE = 0.5
 
 
-def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataRecord | None) -> Iterator[str]:
+def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataRecord | None) -> Iterator[Note]:
     yield from weight_notes(plan, {name: record["error"] for name, record in layers.items()})
     if damped := [name for name, record in layers.items() if "damping" in record]:
-        yield f"The solver needed extra damping for {some(damped)}: the data barely covers their inputs."
+        yield Note(
+            "damped", f"The solver needed extra damping for {some(damped)}: the data barely covers their inputs."
+        )
     sources = plan.options.data_sources
     if data and sources == [None]:
-        yield "Calibrated on the built-in, model-written text. To add text like your own: --data builtin --data FILE."
+        yield Note(
+            "builtin_text",
+            "Calibrated on the built-in, model-written text. To add text like your own: --data builtin --data FILE.",
+        )
     elif data and None not in sources and plan.step(Solve):
-        yield "A fit follows its text, and loses on other kinds. Unless yours is varied, add --data builtin."
+        yield Note(
+            "narrow_text",
+            "A fit follows its text, and loses on other kinds. Unless yours is varied, add --data builtin.",
+        )
 
 
 def _suspect_scales(layers: dict[str, ProjectionRecord], caches: dict[str, dict[str, Range]]) -> dict[str, str]:
@@ -37,7 +50,7 @@ def _suspect_scales(layers: dict[str, ProjectionRecord], caches: dict[str, dict[
     keys = {name: ranges["k"]["attention"] for name, ranges in caches.items() if "attention" in ranges["k"]}
     if harm := cache_harm(keys):
         findings["kv_cache"] = (
-            f"Warning: {harm}. Expect a large loss: check it with `rbln-quant evaluate`, or pass --kv-cache fp16."
+            f"{harm}. Expect a large loss: check it with `rbln-quant evaluate`, or pass --kv-cache fp16."
         )
     inputs = {name: record["input"] for name, record in layers.items() if "input" in record}
     if crushed := [name for name, seen in inputs.items() if seen.get("zeroed", 0) > _ZEROED_SHARE]:
@@ -60,10 +73,26 @@ def _task(source: Source) -> str:
     return "image-text-to-text" if source.architecture.sees_images else "text-generation"
 
 
-def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRecord | None) -> None:
+def _end_turns(folder: Path, source: Source) -> None:
+    """Servers stop at the generation config's tokens, which a fine-tune's new end of turn is often not among."""
+    if source.architecture.headless or not may_lack_turn_end(source):
+        return
+    from ..data.tokenizer import UnreadableTokenizer, generation_settings, load_tokenizer  # which imports transformers
+
+    with suppress(UnreadableTokenizer):  # it has a note of its own
+        settings = generation_settings(source, load_tokenizer(source))
+        if end_tokens(source) != settings["eos_token_id"]:
+            write_json(folder / GENERATION_CONFIG, settings)
+
+
+def finish(
+    folder: Path, plan: Plan, *, records: list[BlockRecord], checksums: dict[str, str], data: DataRecord | None
+) -> None:
+    """`checksums` are the shards'."""
     write_companions(plan.source.checkpoint, folder, relabelled=bool(plan.source.architecture.relabelling))
     write_json(folder / CONFIG, plan.output.config())
     write_json(folder / INDEX, plan.output.index())
+    _end_turns(folder, plan.source)
 
     layers = {name: record for block in records for name, record in block["layers"].items()}
     for name, linear in plan.source.projections():
@@ -71,9 +100,11 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
     caches = {name: ranges for block in records for name, ranges in block["kv_cache"].items()}
     earlier = earlier_manifest(plan.source)
     suspect = inherited_suspicions(plan, earlier) | _suspect_scales(layers, caches)
-    notes = [*suspect.values(), *_measured_notes(plan, layers, data), *plan.notes]
-    if plan.implausible:
-        suspect["weights"] = plan.implausible
+    notes = [Note(f"suspect_{part}", text, severity="warning") for part, text in suspect.items()]
+    notes += [*_measured_notes(plan, layers, data), *plan_notes(plan)]
+    for note in plan.notes:
+        if note.code == "implausible":
+            suspect["weights"] = note.text
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         rbln_quant_version=__version__,
@@ -88,11 +119,12 @@ def finish(folder: Path, plan: Plan, *, records: list[BlockRecord], data: DataRe
         recipe=plan.recipe(),
         steps=[step.record() for step in plan.steps],
         calibration=data,
-        notes=notes,
+        **noted(notes),
+        checksums=checksums_in(folder, known=checksums),
         suspect=suspect,
         history=runs_of(earlier) if earlier else [],
         layers=layers,
         kv_cache=caches,
     )
     write_json(folder / MANIFEST, manifest)
-    write_card(folder, manifest)
+    write_card(folder, Saved())

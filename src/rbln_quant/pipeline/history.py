@@ -1,18 +1,16 @@
 """Where a source came from, as its card and any manifest of ours tell."""
 
-import re
-
 from ..errors import RblnQuantError
-from ..formats.checkpoint import CARD
 from ..formats.describe import Source, describe
+from ..formats.evidence import damaged_weights
 from ..formats.manifest import MANIFEST, read_full_manifest
 from ..formats.output import read_output
+from ..formats.repository import is_hub_id
 from ..planning import Plan
 from ..planning.steps import CarryCacheScales, CarryInputScales
 from ..results import Manifest, Origin
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-_CARD_BYTES = 1 << 20
 
 
 def earlier_manifest(source: Source) -> Manifest | None:
@@ -23,6 +21,8 @@ def earlier_manifest(source: Source) -> Manifest | None:
 
 
 def _was_edited(source: Source, earlier: Manifest) -> bool:
+    if damaged_weights(source.checkpoint.folder, earlier):
+        return True
     try:
         read_output(describe(source.checkpoint), earlier)  # afresh, since `source` is as the new target takes it
     except RblnQuantError:
@@ -32,19 +32,10 @@ def _was_edited(source: Source, earlier: Manifest) -> bool:
 
 def origin_of(source: Source, earlier: Manifest | None) -> Origin:
     """With the base model and the licence, as the Hub and the source's own card give them."""
-    import yaml
-
-    folder = source.checkpoint.folder
-    text = folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
-    match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
-    try:
-        front = yaml.load(match[1], yaml.BaseLoader) if match else None  # all text: a bad date is no error
-    except (yaml.YAMLError, RecursionError):
-        front = None
-    front = front if isinstance(front, dict) else {}
+    folder, front = source.checkpoint.folder, source.checkpoint.card
     # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
     inherited = front.get("base_model") if front.get("base_model_relation") == "quantized" else None
-    base = inherited if isinstance(inherited, str) else None
+    base = inherited if isinstance(inherited, str) and is_hub_id(inherited) else None
     origin = Origin(
         name=folder.name,
         revision=folder.revision,
@@ -68,5 +59,5 @@ def origin_of(source: Source, earlier: Manifest | None) -> Origin:
 def inherited_suspicions(plan: Plan, earlier: Manifest | None) -> dict[str, str]:
     """A finding holds until what it concerns is replaced, which the weights never are."""
     kept = {"weights": True, "activations": plan.step(CarryInputScales), "kv_cache": plan.step(CarryCacheScales)}
-    findings = earlier.get("suspect", {}) if earlier else {}
+    findings = earlier["suspect"] if earlier else {}
     return {part: finding for part, finding in findings.items() if kept.get(part)}

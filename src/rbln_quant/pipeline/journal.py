@@ -119,15 +119,16 @@ class Journal:
     def has(self, shard: int) -> bool:
         return self._record_path(shard).exists() and (self.output / self._planned.file(shard)).exists()
 
-    def records(self) -> list[BlockRecord]:
-        """Every shard's record. A shard is read back only if something has touched it since it was written."""
-        records = []
+    def records(self) -> tuple[list[BlockRecord], dict[str, str]]:
+        """Every shard's record and checksum. A shard is read back only if it was touched since it was written."""
+        records, checksums = [], {}
         for shard in range(self._planned.shards):
             path, record = self.output / self._planned.file(shard), read_sealed(self._record_path(shard))
             if not (record and is_intact(path, record["receipt"], trust_mtime=True)):
                 raise ResumableError(f"{path} or its record was damaged during the run. The same command redoes it.")
             records.append(record["block"])
-        return records
+            checksums[path.name] = record["receipt"]["checksum"]
+        return records, checksums
 
     def _commit(self, *moves: tuple[Path, Path]) -> None:
         def move() -> None:

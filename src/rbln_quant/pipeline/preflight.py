@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..formats.plausibility import check_plausible
+from ..notes import Note
 from ..options.groups import HubOptions
 from ..planning import Plan
 from ..planning.notes import cache_harm
@@ -23,7 +24,6 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
     """The plan as it will be run, and the samples if it needs any."""
     earlier_manifest(plan.source)  # it is copied last, so one that is damaged has to be found first
     notes, samples = check_plausible(plan.source), None
-    plan = replace(plan, implausible=" ".join(notes) or None)
     if plan.source.architecture.spec.passes_through:
         from ..runtime.modules import empty_model  # these import transformers
         from ..runtime.outer import check_outer_tensors
@@ -37,27 +37,17 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
         by_default = plan.step(MeasureCacheScales) and plan.options.kv_cache is None
         if by_default and (harm := cache_harm(probe_cache(plan.source, samples, device))):
             plan = with_fp16_cache(plan, harm)
-        notes += [*samples.notes, *_scarcity_notes(plan, samples), *_mix_notes(plan)]
+        notes += [*samples.notes, *_scarcity_notes(plan, samples)]
     return replace(plan, notes=(*notes, *plan.notes)), samples if plan.needs_data else None
 
 
-def _scarcity_notes(plan: Plan, samples: "Samples") -> list[str]:
+def _scarcity_notes(plan: Plan, samples: "Samples") -> list[Note]:
     widest = plan.source.widest
     if not plan.step(Solve) or samples.tokens >= _TOKENS_PER_INPUT * widest:
         return []
     more = "more text (--data can be repeated)" if samples.exhausted else "more --samples"
-    return [
+    text = (
         f"{samples.tokens} tokens are few for fitting {widest} inputs, so the fit is damped more and follows the text "
         f"less: {more} will keep more accuracy."
-    ]
-
-
-def _mix_notes(plan: Plan) -> list[str]:
-    """Only an int4 fit follows its text closely enough for this to matter, and several sources are a mix already."""
-    sources = plan.options.data_sources
-    if not plan.step(Solve) or plan.scheme.weights != "int4" or len(sources) > 1 or not sources[0]:
-        return []
-    return [
-        "A fit to one kind of text can lose more on other kinds than it gains on its own. Unless this data is as "
-        "varied as the model's use, add `--data builtin`."
-    ]
+    )
+    return [Note("few_tokens", text)]

@@ -81,12 +81,12 @@ def run_pipeline(
         needs = needs_for(plan, tokens=tokens, pixels=pixels, ranks=ranks.size)
         check_device(needs, budget)
         if ranks.leads:
+            check_disk(staging.root, needs.disk)
             if changed := journal.start(ranks.size):
                 log.warning("Starting afresh: the %s changed since the unfinished run.", " and the ".join(changed))
             log.info("Writing %s. This needs %s.", plan.scheme, needs)
             if needs.working > memory:
                 log.warning("One layer's work alone needs more memory than --max-memory, or half the machine's.")
-            check_disk(staging.root, needs.disk)
         ranks.wait()
         if not journal.scratch.exists():
             raise RblnQuantError(
@@ -104,9 +104,15 @@ def run_pipeline(
         journal.flush()
         ranks.wait()
         if ranks.leads:
-            records = journal.records()
+            records, checksums = journal.records()
             notes = idle_expert_notes({name: seen for block in records for name, seen in block["layers"].items()})
-            finish(journal.output, replace(plan, notes=(*notes, *plan.notes)), records=records, data=data)
+            finish(
+                journal.output,
+                replace(plan, notes=(*notes, *plan.notes)),
+                records=records,
+                checksums=checksums,
+                data=data,
+            )
             watch.check()
             staging.publish(journal.output, overwrite)
         ranks.wait()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..errors import RblnQuantError, some
 from ..formats import scales
+from ..notes import Note
 from ..scheme import QuantizationConfig, eight_bit_activations
 from .methods import fixed_inputs
 from .request import Request
@@ -20,7 +21,7 @@ class SchemeChooser:
         self._weights = weights
         self._multiplied = multiplied  # a pre-scale went into a weight, so the input scales describe other inputs
         self._refitted = refitted  # the weights are transformed, so none of the source's scales apply
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     def scheme(self) -> QuantizationConfig:
         return self._with_cache(self._foldable(self._with_activations()))
@@ -43,7 +44,12 @@ class SchemeChooser:
         if asked == "fp16" or not target.quantizes_activations:
             if kinds:
                 why = "as asked" if asked else f"{target.name} does not quantize them"
-                self.notes.append(f"The source's {found} activations become fp16 ({why}); their scales are dropped.")
+                self.notes.append(
+                    Note(
+                        "activations",
+                        f"The source's {found} activations become fp16 ({why}); their scales are dropped.",
+                    )
+                )
             return plain
         dtype = eight_bit_activations(self._weights)
         static = replace(plain, activations=dtype)
@@ -51,7 +57,9 @@ class SchemeChooser:
         by_default = request.preset.measures_all and (dtype == "fp8" or request.options.static)
         if not asked and (not (had or by_default) or target.scheme_obstacle(static)):
             if kinds:
-                self.notes.append(f"The source's {found} activations do not suit this target: they become fp16.")
+                self.notes.append(
+                    Note("activations", f"The source's {found} activations do not suit this target: they become fp16.")
+                )
             return plain
 
         biased = self._source.architecture.has_biases
@@ -70,7 +78,9 @@ class SchemeChooser:
                 f"{asked} activations need a static input scale for every projection, but {obstacle}. "
                 f"Measure them with {_CALIBRATE}, or pass --activations fp16."
             )
-        self.notes.append(f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {dtype} scales.")
+        self.notes.append(
+            Note("activations", f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {dtype} scales.")
+        )
         return plain
 
     def _foldable(self, scheme: QuantizationConfig) -> QuantizationConfig:
@@ -89,11 +99,11 @@ class SchemeChooser:
         if scheme.activations == "int8" and not architecture.has_biases:
             if options.static:
                 raise RblnQuantError(f"--static is not possible: {obstacle}. Drop it, for dynamic scales.")
-            self.notes.append(f"Activations become dynamic: {obstacle}.")
+            self.notes.append(Note("activations", f"Activations become dynamic: {obstacle}."))
             return replace(scheme, dynamic=True)
         if options.activations or options.static:
             raise RblnQuantError(f"Activations cannot be quantized: {obstacle}. Pass --activations fp16.")
-        self.notes.append(f"Activations stay in fp16: {obstacle}.")
+        self.notes.append(Note("activations", f"Activations stay in fp16: {obstacle}."))
         return replace(scheme, activations="fp16")
 
     def _static_obstacle(self, dtype: str) -> str | None:
@@ -120,7 +130,9 @@ class SchemeChooser:
         had = bool(source.producer.kv_dtype()) or any(block.kv for block in source.blocks)
         if asked == "fp16" or not (asked or had or request.preset.measures_all):
             if had:
-                self.notes.append("The KV cache becomes fp16, as asked; the source's KV scales are dropped.")
+                self.notes.append(
+                    Note("cache", "The KV cache becomes fp16, as asked; the source's KV scales are dropped.")
+                )
             return scheme
 
         obstacle = request.target.cache_obstacle(source.architecture, scheme.weights)
@@ -134,7 +146,7 @@ class SchemeChooser:
             return replace(scheme, kv_caches="fp8")
         if asked:
             raise RblnQuantError(f"An fp8 KV cache is not possible: {obstacle}. {advice or 'Pass --kv-cache fp16.'}")
-        self.notes.append(f"The KV cache is left in fp16: {obstacle}. {advice}".rstrip())
+        self.notes.append(Note("cache", f"The KV cache is left in fp16: {obstacle}. {advice}".rstrip()))
         return scheme
 
     def _cache_scales_obstacle(self) -> str | None:

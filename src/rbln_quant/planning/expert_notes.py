@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from ..errors import some
+from ..notes import Note
 from ..results import ProjectionRecord
 from ..scheme import FITTED
 
 FEW_TOKENS = 32
 
 
-def idle_expert_notes(layers: Mapping[str, ProjectionRecord]) -> Iterator[str]:
+def idle_expert_notes(layers: Mapping[str, ProjectionRecord]) -> Iterator[Note]:
     """`layers` are the manifest's records, in which a routed expert's projections have its token count."""
     experts = {name.rpartition(".")[0]: record for name, record in layers.items() if "tokens" in record}
     idle = {name: record for name, record in experts.items() if record["tokens"] < FEW_TOKENS}
@@ -20,4 +21,4 @@ def idle_expert_notes(layers: Mapping[str, ProjectionRecord]) -> Iterator[str]:
     outcome = "Their scales come from their weights alone, so they are as sound as the others'."
     if any(record["treatment"] == FITTED for record in idle.values()):
         outcome = "They are rounded with little or no fitting: more varied text (--data, --samples) may reach them."
-    yield f"{found}: {some(idle)}. {outcome}"
+    yield Note("idle_experts", f"{found}: {some(idle)}. {outcome}")

@@ -6,6 +6,7 @@ from ..errors import some
 from ..formats.checkpoint import INDEX, SINGLE_FILE
 from ..formats.companions import Overlay
 from ..formats.describe import has_leftover_settings
+from ..notes import Note
 from . import steps
 from .plan import Plan
 
@@ -13,41 +14,60 @@ _ROTATIONS = (steps.RotateResidual, steps.RotateValues)
 _RESCALINGS = (steps.BalanceColumns, steps.SmoothInputs, steps.AlignInputs)
 
 
-def fine_tune_notes(plan: Plan) -> Iterator[str]:
+def fine_tune_notes(plan: Plan) -> Iterator[Note]:
     checkpoint = plan.source.checkpoint
     if checkpoint.stale_index:
-        yield f"{INDEX} does not describe {SINGLE_FILE}. As in transformers, only {SINGLE_FILE} is read."
+        yield Note(
+            "stale_index", f"{INDEX} does not describe {SINGLE_FILE}. As in transformers, only {SINGLE_FILE} is read."
+        )
     if checkpoint.wrapped:
-        yield f"Training wrappers are removed from tensor names such as {checkpoint.wrapped[0]}."
+        yield Note("wrappers", f"Training wrappers are removed from tensor names such as {checkpoint.wrapped[0]}.")
     if has_leftover_settings(checkpoint):
         yield (
-            "The config describes quantization, but every projection is stored in float and there are no scales: "
-            "those settings are left over, and the model is read as float."
+            Note(
+                "leftover_settings",
+                "The config describes quantization, but every projection is stored in float and there are no scales: "
+                "those settings are left over, and the model is read as float.",
+            )
         )
     yield from _merge_notes(plan)
     if changes := _changes(plan):
         yield (
-            f"The weights are {' and '.join(changes)}, so adapters trained on the source do not fit this output. "
-            "Merge them into the source first, with --adapter."
+            Note(
+                "adapters_do_not_fit",
+                f"The weights are {' and '.join(changes)}, so adapters trained on the source do not fit this output. "
+                "Merge them into the source first, with --adapter.",
+            )
         )
 
 
-def _merge_notes(plan: Plan) -> Iterator[str]:
+def _merge_notes(plan: Plan) -> Iterator[Note]:
     source, folder, adapter = plan.source, plan.source.checkpoint.folder, plan.source.checkpoint.adapter
     if adapter is None:
         return
-    yield f"The LoRA adapter {adapter.folder.name} is merged into {folder.name}. Do not apply it again."
+    yield Note(
+        "adapter",
+        f"The LoRA adapter {adapter.folder.name} is merged into {folder.name}. Do not apply it again.",
+        shared="A LoRA adapter is merged in. Do not apply it again.",
+    )
     if isinstance(folder, Overlay) and folder.taken:
-        yield f"Taken from the adapter's folder, not the base's: {some(folder.taken, 6)}."
+        yield Note("adapter_files", f"Taken from the adapter's folder, not the base's: {some(folder.taken, 6)}.")
     if any(linear.lora and linear.quantized for _, linear in source.projections()):
         yield (
-            "The base is quantized, so the adapted projections are decoded, merged and rounded again. That is right "
-            "for an adapter trained on this very checkpoint; merge any other into the float model."
+            Note(
+                "adapter_on_codes",
+                "The base is quantized, so the adapted projections are decoded, merged and rounded again. "
+                "That is right "
+                "for an adapter trained on this very checkpoint; merge any other into the float model.",
+            )
         )
     if plan.step(steps.CarryInputScales) or plan.step(steps.CarryCacheScales):
         yield (
-            "The source's input or KV scales were measured without the adapter and may no longer fit: "
-            "`rbln-quant calibrate` measures them on the merged model."
+            Note(
+                "scales_before_adapter",
+                "The source's input or KV scales were measured without the adapter and may no longer fit: "
+                "`rbln-quant calibrate` measures them on the merged model.",
+            )
         )
 
 

@@ -11,8 +11,12 @@ from ..formats.checkpoint import CARD, CONFIG, INDEX
 from ..formats.manifest import MANIFEST, SAVED_RESULTS
 from ..formats.producers import SETTINGS_FILES
 from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
+from ..notes import Note
+from ..options.declaration import flag
+from ..options.groups import CalibrationOptions
 from ..results import AttentionHarm
 from ..scheme import CARRIED, FITTED, RESCALED, ROUNDED
+from ..targets.npus import npu_notes
 from . import steps
 from .fine_tune_notes import fine_tune_notes
 from .methods import fixed_inputs, rotation_helps, rotation_obstacle
@@ -21,7 +25,7 @@ from .plan import Plan
 _VERBS = {ROUNDED: "rounded to", RESCALED: "moved by value to", FITTED: "fitted to"}
 
 
-def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator[str]:
+def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator[Note]:
     """One note for each kind of lossy change, with its error once that is measured."""
     groups = defaultdict(list)
     for name, linear in plan.source.projections():
@@ -38,15 +42,21 @@ def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator
             found = [errors[name] for name in names]
             kind = "output" if treatment == FITTED else "weight"
             text += f" ({kind} error {sum(found) / len(found):.2%} on average, {max(found):.2%} at worst)"
-        yield text + "."
+        yield Note("rounded", text + ".")
 
 
-def plan_notes(plan: Plan) -> Iterator[str]:
+def plan_notes(plan: Plan) -> list[Note]:
+    return [*plan.notes, *_derived_notes(plan)]
+
+
+def _derived_notes(plan: Plan) -> Iterator[Note]:
+    yield from npu_notes(plan.options.npu)
     yield from _serving_notes(plan)
     yield from _source_notes(plan)
-    yield from plan.source.producer.notes()
+    for text in plan.source.producer.notes():  # which quote values, and those can be paths
+        yield Note("producer_setting", text, shared="A setting of the source's producer is not carried over.")
     yield from fine_tune_notes(plan)
-    yield from plan.output.target.notes(plan.output.contents)
+    yield from (Note("runtime", text) for text in plan.output.target.notes(plan.output.contents))
     yield from _method_notes(plan)
     yield from _scale_notes(plan)
     if plan.source.checkpoint.local:
@@ -56,11 +66,11 @@ def plan_notes(plan: Plan) -> Iterator[str]:
     yield from _dropped_notes(plan)
 
 
-def _serving_notes(plan: Plan) -> Iterator[str]:
+def _serving_notes(plan: Plan) -> Iterator[Note]:
     if obstacle := plan.serving["npu_obstacle"]:
-        yield f"This folder runs only in transformers or on a GPU, and not on an NPU: {obstacle}."
+        yield Note("npu_obstacle", f"This folder runs only in transformers or on a GPU, and not on an NPU: {obstacle}.")
     elif obstacle := plan.serving["serving_obstacle"]:
-        yield f"This folder cannot be served as it is: {obstacle}."
+        yield Note("serving_obstacle", f"This folder cannot be served as it is: {obstacle}.")
     grouped = (
         linear.storage.block_size[1] < linear.shape[1]
         for _, linear in plan.source.projections()
@@ -68,139 +78,223 @@ def _serving_notes(plan: Plan) -> Iterator[str]:
     )
     if plan.options.npu and plan.output.target.packs_integers and not plan.grid.group_size and any(grouped):
         yield (
-            "The source's groups are not kept for an NPU, since the vendor's own tests expect groups not to compile. "
-            "`convert` without --npu keeps those that it can, and `quantize --group-size` makes them."
+            Note(
+                "groups",
+                "The source's groups are not kept for an NPU, since the vendor's own tests expect groups "
+                "not to compile. "
+                "`convert` without --npu keeps those that it can, and `quantize --group-size` makes them.",
+            )
         )
 
 
-def _source_notes(plan: Plan) -> Iterator[str]:
+def _source_notes(plan: Plan) -> Iterator[Note]:
     source, architecture = plan.source, plan.source.architecture
     if source.producer.format != "float" and not source.producer.settings:
-        yield "There is no quantization config: the format was read from the tensors' names, dtypes and shapes."
+        yield Note(
+            "unlabelled",
+            "There is no quantization config: the format was read from the tensors' names, dtypes and shapes.",
+        )
     if source.producer.settings and not source.quantized:
-        yield "The config describes quantization, but every projection is stored in float."
+        yield Note("leftover_settings", "The config describes quantization, but every projection is stored in float.")
     if source.tied_head and not plan.output.tied:
         why = "it is no longer the embedding" if plan.output.target.keeps_ties else "the SDK never ties it"
-        yield f"The tied {architecture.names.head} is written out as its own tensor, since {why}."
+        yield Note("untied", f"The tied {architecture.names.head} is written out as its own tensor, since {why}.")
     elif architecture.tied and not source.tied_head and not architecture.headless:
         head = architecture.names.head
-        yield f"The config ties the embeddings, but the checkpoint has its own {head}.weight, which is used."
+        yield Note(
+            "untied", f"The config ties the embeddings, but the checkpoint has its own {head}.weight, which is used."
+        )
     if decoded := [name for name, linear in [*source.tables.items(), *source.float_linears()] if linear.quantized]:
-        yield f"Decoded to float32, since only projections may be quantized: {some(decoded)}."
+        yield Note("decoded", f"Decoded to float32, since only projections may be quantized: {some(decoded)}.")
     if decoded := [name for name, linear in source.recomputed.items() if linear.quantized]:
         yield (
-            f"The producer quantized {some(decoded)}, outside the decoder's layers. They are decoded to float32, "
-            "which keeps their rounding error, and their inputs are no longer quantized."
+            Note(
+                "decoded",
+                f"The producer quantized {some(decoded)}, outside the decoder's layers. They are decoded to float32, "
+                "which keeps their rounding error, and their inputs are no longer quantized.",
+            )
         )
     if plan.output.is_relabelled and (relabelling := architecture.relabelling):
-        yield f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}."
+        yield Note(
+            "relabelled",
+            f"{relabelling.class_name} is relabelled as an equal {architecture.model_type}: {architecture.change}.",
+        )
     for key, value in architecture.corrections.items():
         shown = f"a list of {len(value)}" if isinstance(value, list) else json.dumps(value)
-        yield f"{key} becomes {shown} in config.json, so that every runtime computes the same model."
+        yield Note(
+            "config_corrected", f"{key} becomes {shown} in config.json, so that every runtime computes the same model."
+        )
     if architecture.headless and source.checkpoint.config.get("architectures") != [architecture.class_name]:
-        yield f"The weights are those of a {architecture.class_name}, without a head, and config.json now says so."
+        yield Note(
+            "headless",
+            f"The weights are those of a {architecture.class_name}, without a head, and config.json now says so.",
+        )
 
 
-def _method_notes(plan: Plan) -> Iterator[str]:
+def _method_notes(plan: Plan) -> Iterator[Note]:
     treatments = set(plan.output.treatments.values())
     if plan.grid.dtype == "int4" and ROUNDED in treatments:
-        yield "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more."
+        yield Note(
+            "int4_without_data",
+            "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more.",
+        )
     if plan.preset.requantizes and treatments == {CARRIED}:
-        yield f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
+        yield Note(
+            "carried", f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
+        )
     if FITTED in treatments and rotation_helps(plan.scheme) and (obstacle := rotation_obstacle(plan.source)):
-        yield f"The residual stream is not rotated: {obstacle}."
+        yield Note("not_rotated", f"The residual stream is not rotated: {obstacle}.")
     feeds = [feed for block in plan.source.architecture.blocks for feed in block.feeds]
     if (plan.step(steps.BalanceColumns) or plan.step(steps.SmoothInputs)) and (fixed := fixed_inputs(feeds)):
-        yield f"The inputs of {fixed} are not rescaled: no stored tensor before them could take the gains."
-    if plan.options.data and not plan.needs_data:
-        yield f"--data is not used: {plan.scheme} at effort {plan.effort} needs none."
+        yield Note(
+            "not_rescaled",
+            f"The inputs of {fixed} are not rescaled: no stored tensor before them could take the gains.",
+        )
+    unused = [flag(name) for name in plan.options.part(CalibrationOptions).changed() if name != "static"]
+    if unused and not plan.needs_data:
+        verb = "is" if len(unused) == 1 else "are"
+        yield Note(
+            "unused_option",
+            f"{', '.join(unused)} {verb} not used: {plan.scheme} at effort {plan.effort} needs no data.",
+        )
+    elif plan.options.observer and not (plan.step(steps.MeasureInputScales) or plan.step(steps.MeasureCacheScales)):
+        yield Note("unused_option", f"--observer is not used: {plan.scheme} has no scale to measure.")
 
 
-def _scale_notes(plan: Plan) -> Iterator[str]:
+def _scale_notes(plan: Plan) -> Iterator[Note]:
     source, scheme = plan.source, plan.scheme
     smoothed = [name for name, linear in source.projections() if linear.pre_scale]
     if smoothed and not source.checkpoint.local:
-        yield "pre_quant_scale is assumed to fold exactly; its values, which decide that, have not been downloaded."
+        yield Note(
+            "pre_scale",
+            "pre_quant_scale is assumed to fold exactly; its values, which decide that, have not been downloaded.",
+        )
     elif folded := [name for name in smoothed if name not in plan.multiplied]:
-        yield f"pre_quant_scale is folded exactly into what feeds {some(folded)}."
+        yield Note("pre_scale", f"pre_quant_scale is folded exactly into what feeds {some(folded)}.")
     if plan.multiplied:
-        yield f"pre_quant_scale is multiplied into the weights of {some(sorted(plan.multiplied))}, not folded."
+        yield Note(
+            "pre_scale",
+            f"pre_quant_scale is multiplied into the weights of {some(sorted(plan.multiplied))}, not folded.",
+        )
     if fold := plan.step(steps.FoldInputScales):
         why = "never multiplies a static int8 input scale back"
         if fold.only_with_bias:
             why = "multiplies biases by the input scale"
         feeds = [feed for block in source.architecture.blocks for feed in plan.folded_feeds(block)]
         names = ", ".join(dict.fromkeys(name.split(".")[-1] for feed in feeds for name in feed.readers))
-        yield f"The input scales of {names} are folded into what feeds them and stored as 1: SDK 0.12 {why}."
+        yield Note(
+            "folded_scales",
+            f"The input scales of {names} are folded into what feeds them and stored as 1: SDK 0.12 {why}.",
+        )
         if scheme.weights != "fp8" or plan.step(steps.CarryInputScales):
             yield (
-                "Folded weight scales can fall below float16's normal range, and these codes leave no choice. "
-                "Whether the NPU loses precision there is not known."
+                Note(
+                    "subnormal_scales",
+                    "Folded weight scales can fall below float16's normal range, and these codes leave no choice. "
+                    "Whether the NPU loses precision there is not known.",
+                )
             )
     if any(linear.input_scale for _, linear in source.projections()):
         if plan.step(steps.MeasureInputScales) or scheme.dynamic:
-            yield f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones."
+            yield Note(
+                "scales_replaced",
+                f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones.",
+            )
         elif scheme.static_activations and any("e5m2" in linear.storage.dtype for _, linear in source.projections()):
-            yield "Beside e5m2 weights, the input scales are taken to be for e4m3; `rbln-quant calibrate` makes sure."
+            yield Note(
+                "e5m2_scales",
+                "Beside e5m2 weights, the input scales are taken to be for e4m3; `rbln-quant calibrate` makes sure.",
+            )
     if plan.step(steps.MeasureCacheScales):
         if any(block.kv for block in source.blocks):
-            yield "The source's KV scales are replaced by measured ones."
+            yield Note("scales_replaced", "The source's KV scales are replaced by measured ones.")
         if not plan.options.npu and scheme.weights != "fp8":
-            yield "An fp8 KV cache needs a REBEL NPU. For ATOM, pass --kv-cache fp16."
+            yield Note("needs_rebel", "An fp8 KV cache needs a REBEL NPU. For ATOM, pass --kv-cache fp16.")
 
 
-def _carried_input_notes(plan: Plan) -> Iterator[str]:
+def _carried_input_notes(plan: Plan) -> Iterator[Note]:
     if not plan.step(steps.CarryInputScales):
         return
     source, names = plan.source, plan.source.architecture.names
     found = {name: scales.input_scale(source.checkpoint, linear) for name, linear in source.projections()}
     if set(found.values()) == {1.0} and not source.checkpoint.folder.exists(MANIFEST):
-        yield "Every input scale is 1.0, which looks like a placeholder: `rbln-quant calibrate` measures them."
+        yield Note(
+            "placeholder_scales",
+            "Every input scale is 1.0, which looks like a placeholder: `rbln-quant calibrate` measures them.",
+        )
     for index, block in enumerate(source.architecture.blocks):
         for feed in plan.folded_feeds(block):
             if len({found[names.in_block(index, name)] for name in feed.readers}) > 1:
-                yield f"{names.in_block(index, some(feed.readers))} now share the largest of their input scales."
+                yield Note(
+                    "scales_merged",
+                    f"{names.in_block(index, some(feed.readers))} now share the largest of their input scales.",
+                )
     if any(linear.input_scale and linear.input_scale.count > 1 for _, linear in source.projections()):
-        yield "Input scales with several values are reduced to their maximum: the NPU has one per projection."
+        yield Note(
+            "scales_merged",
+            "Input scales with several values are reduced to their maximum: the NPU has one per projection.",
+        )
 
 
-def _carried_cache_notes(plan: Plan) -> Iterator[str]:
+def _carried_cache_notes(plan: Plan) -> Iterator[Note]:
     if not plan.step(steps.CarryCacheScales):
         return
     source = plan.source
     if any(1.0 in scales.kv_scales(source, index) for index in scales.cached_blocks(source)):
-        yield "KV scales of exactly 1.0 look like placeholders: `rbln-quant calibrate` measures real ones."
+        yield Note(
+            "placeholder_scales",
+            "KV scales of exactly 1.0 look like placeholders: `rbln-quant calibrate` measures real ones.",
+        )
     elif source.producer.kv_before_rope():
-        yield "K scales were measured before RoPE, but keys are cached after it: run `rbln-quant calibrate`."
+        yield Note(
+            "keys_before_rope",
+            "K scales were measured before RoPE, but keys are cached after it: run `rbln-quant calibrate`.",
+        )
     if any(tensor.count > len(cached) for block in source.blocks for cached, tensor in block.kv):
-        yield "KV scales with several values are reduced to their maximum: the NPU has one per layer."
-
-
-def _tokenizer_notes(plan: Plan) -> Iterator[str]:
-    checkpoint = plan.source.checkpoint
-    if corrected_settings(checkpoint, relabelled=bool(plan.source.architecture.relabelling)):
-        yield f"{TOKENIZER_CONFIG} now names {GENERIC_CLASS}, so that transformers takes {TOKENIZER} as it is."
-    elif checkpoint.folder.exists(TOKENIZER_CONFIG) and "auto_map" in checkpoint.folder.json(TOKENIZER_CONFIG):
-        yield (
-            f"The tokenizer is the checkpoint's own code, which is neither run nor copied, and there is no "
-            f"{TOKENIZER}. transformers may tokenize otherwise: serve with the source's tokenizer."
+        yield Note(
+            "scales_merged", "KV scales with several values are reduced to their maximum: the NPU has one per layer."
         )
 
 
-def _dropped_notes(plan: Plan) -> Iterator[str]:
+def _tokenizer_notes(plan: Plan) -> Iterator[Note]:
+    checkpoint = plan.source.checkpoint
+    if corrected_settings(checkpoint, relabelled=bool(plan.source.architecture.relabelling)):
+        yield Note(
+            "tokenizer_class",
+            f"{TOKENIZER_CONFIG} now names {GENERIC_CLASS}, so that transformers takes {TOKENIZER} as it is.",
+        )
+    elif checkpoint.folder.exists(TOKENIZER_CONFIG) and "auto_map" in checkpoint.folder.json(TOKENIZER_CONFIG):
+        yield (
+            Note(
+                "tokenizer_code",
+                f"The tokenizer is the checkpoint's own code, which is neither run nor copied, and there is no "
+                f"{TOKENIZER}. transformers may tokenize otherwise: serve with the source's tokenizer.",
+            )
+        )
+
+
+def _dropped_notes(plan: Plan) -> Iterator[Note]:
     source, checkpoint = plan.source, plan.source.checkpoint
     if source.unused:
-        yield f"Dropped, as the NPU has no use for them: {some(source.unused)}."
+        yield Note("dropped", f"Dropped, as the NPU has no use for them: {some(source.unused)}.")
     if source.stray_biases:
-        yield f"Dropped, as they are zero and not in the model: {some(bias.name for bias in source.stray_biases)}."
+        yield Note(
+            "dropped",
+            f"Dropped, as they are zero and not in the model: {some(bias.name for bias in source.stray_biases)}.",
+        )
     if checkpoint.unindexed:
-        yield f"Ignored, as the index does not name them: {some(checkpoint.unindexed)}."
+        yield Note("dropped", f"Ignored, as the index does not name them: {some(checkpoint.unindexed)}.")
     if "auto_map" in checkpoint.config:
-        yield "auto_map is removed from config.json: transformers' own model code is used, never the checkpoint's."
+        yield Note(
+            "auto_map",
+            "auto_map is removed from config.json: transformers' own model code is used, never the checkpoint's.",
+        )
     used = {CONFIG, INDEX, CARD, MANIFEST, *SETTINGS_FILES, *checkpoint.companions, *checkpoint.shards}
     used |= {*SAVED_RESULTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if left := [file for file in checkpoint.folder.files if file not in used and not file.startswith(".")]:
-        yield f"Files not copied: {some(left, 6)}."
+        yield Note(
+            "files_left", f"Files not copied: {some(left, 6)}.", shared=f"{len(left)} other files were not copied."
+        )
 
 
 def _is_harmful(harm: AttentionHarm) -> bool:

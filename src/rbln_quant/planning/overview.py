@@ -9,11 +9,12 @@ from ..families import UnsupportedModelError
 from ..formats.checkpoint import Checkpoint
 from ..formats.describe import Source, describe, identify
 from ..formats.manifest import read_manifest
+from ..notes import noted
 from ..options.declaration import as_flags
 from ..options.groups import JobOptions
 from ..results import Conversion, Inspection, StoredScheme
 from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT
-from .notes import weight_notes
+from .notes import plan_notes, weight_notes
 from .planner import decide, make_plan
 from .presets import CONVERT, QUANTIZE
 
@@ -59,7 +60,7 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
         weights=str(plan.grid),
         treatments=dict(Counter(map(str, plan.output.treatments.values()))),
         size=plan.output.size,
-        notes=[*weight_notes(plan), *plan.notes],
+        **noted([*weight_notes(plan), *plan_notes(plan)]),
     )
     return result
 

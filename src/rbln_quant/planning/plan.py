@@ -7,6 +7,7 @@ from typing import TypeVar
 from ..families import BlockSpec, Feed
 from ..formats.describe import Source
 from ..formats.output import Output
+from ..notes import Note
 from ..options.declaration import as_tuple, declared
 from ..options.groups import JobOptions
 from ..results import Serving, Settings
@@ -26,8 +27,7 @@ class Plan:
     output: Output
     steps: tuple[Step, ...]
     multiplied: frozenset[str]  # projections whose pre-scale goes into the weight, not into what feeds it
-    notes: tuple[str, ...] = ()
-    implausible: str | None = None  # the note on weights that look damaged or misread
+    notes: tuple[Note, ...] = ()  # on the scheme, and from the checks before the work
 
     @property
     def source(self) -> Source:

@@ -7,6 +7,7 @@ from ..errors import RblnQuantError
 from ..formats import scales
 from ..formats.describe import Source
 from ..formats.output import Output, as_target_takes
+from ..notes import Note
 from ..options.groups import JobOptions
 from ..scheme import CARRIED, FITTED, ROUNDED, eight_bit_activations
 from ..targets import LAYOUTS, check_npu, npu_named, target_for
@@ -30,7 +31,8 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
         scales.check_stray_biases(source)
         scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
         source.checkpoint.check_companions()
-    return replace(plan, notes=(*plan.notes, *plan_notes(plan)))
+    plan_notes(plan)  # which reads, and so checks, the small files
+    return plan
 
 
 def _what_would_serve(plan: Plan, source: Source) -> str:
@@ -117,10 +119,8 @@ def with_fp16_cache(plan: Plan, harm: str) -> Plan:
     """The same plan, less an fp8 cache that nobody asked for."""
     output = replace(plan.output, scheme=replace(plan.scheme, kv_caches="fp16"))
     changed = replace(plan, output=output, steps=tuple(s for s in plan.steps if not isinstance(s, MeasureCacheScales)))
-    outdated = set(plan_notes(plan))
-    kept = [note for note in plan.notes if note not in outdated]
-    note = f"The KV cache is left in fp16: {harm}. --kv-cache fp8 overrides this."
-    return replace(changed, notes=(note, *kept, *plan_notes(changed)))
+    note = Note("cache_harm", f"The KV cache is left in fp16: {harm}. --kv-cache fp8 overrides this.")
+    return replace(changed, notes=(note, *plan.notes))
 
 
 def _nothing_to_calibrate(plan: Plan) -> RblnQuantError:

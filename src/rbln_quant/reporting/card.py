@@ -1,21 +1,26 @@
 """The model card, README.md, of an output folder."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..formats.checkpoint import CARD
+from ..formats.checksums import signed
 from ..formats.files import write_whole
-from ..formats.manifest import target_of
+from ..formats.manifest import local_manifest, read_full_manifest, target_of
 from ..formats.repository import Folder
-from ..results import MIXED_WITH, Evaluation, Manifest, Measures
+from ..formats.saved import Saved, read_saved
+from ..formats.users_files import is_ours
+from ..results import Manifest, Measures
 from ..scheme import QuantizationConfig
 from ..sizes import format_size
 from ..sizing.serving import with_current_serving
 from ..targets import FROM_MODEL
 from . import history
+from .public import public_evaluation, public_manifest
 from .summaries import error_references
-from .usage import next_commands, serve_command
+from .usage import needs_calibration, next_commands, serve_command
 from .verdict import judge
 
 
@@ -27,11 +32,6 @@ def _text(value: object) -> str:
 def _table(head: Iterable[str], *rows: Iterable[str]) -> str:
     labels = list(head)
     return "\n".join(f"| {' | '.join(row)} |" for row in (labels, ["---"] * len(labels), *rows))
-
-
-def _short(name: str) -> str:
-    """A local path is nobody else's business."""
-    return _text(Path(name).name if name.startswith(("/", ".", "~")) and Path(name).name else name)
 
 
 def _figures(measures: Measures, more: dict[str, float | None]) -> str:
@@ -53,12 +53,16 @@ def _accuracy(accuracy: float | None, stderr: float | None) -> str:
     return f"{accuracy:.1%}" if stderr is None else f"{accuracy:.1%} ± {stderr:.1%}"
 
 
-def _quality(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[str]:
-    if not evaluation:
+def _quality(manifest: Manifest, saved: Saved) -> Iterator[str]:
+    yield from (_text(note) for note in saved.notes)
+    if not saved.evaluation:
         yield "End-to-end quality has not been measured. `rbln-quant evaluate --save` adds it here."
         return
-    against = f", against {_short(evaluation['reference'])}" if evaluation["reference"] else ""
-    text = "the built-in text" if evaluation["data"] == "built-in" else _text(Path(evaluation["data"]).name)
+    evaluation = public_evaluation(saved.evaluation)
+    against = f", against {_text(evaluation['reference'])}" if evaluation["reference"] else ""
+    text = _text(evaluation["data"].replace("built-in", "the built-in text"))
+    if evaluation["failures"]:
+        yield f"**It failed its gate:** {_text('; '.join(evaluation['failures']))}."
     yield f"Simulated, on {evaluation['tokens']} tokens of {text}{against}:"
     yield _figures(evaluation, {"Cosine to the reference's embeddings": evaluation["cosine"]})
     if images := evaluation["images"]:
@@ -75,7 +79,7 @@ def _quality(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[str]
             for name, task in evaluation["tasks"].items()
         ]
         yield _table(["Task", "Questions", "Score ± standard error", "Reference's"], *rows)
-    if warnings := judge(manifest, evaluation).warnings:
+    if warnings := judge(manifest, saved).warnings:
         yield "\n".join(f"- **Warning.** {_text(warning)}" for warning in warnings)
 
 
@@ -86,8 +90,7 @@ def _history(manifest: Manifest) -> Iterator[str]:
             f"{run['command']}, by rbln-quant {run['rbln_quant_version']}, to {run['weights']}: {history.changes(run)}."
         )
         if data := run["calibration"]:
-            names = ", ".join(Path(name).name for name in data["data"].split(MIXED_WITH))
-            words += f" Calibrated on {data['tokens']} tokens ({names})."
+            words += f" Calibrated on {data['tokens']} tokens ({data['data']})."
         lines.append(f"{number}. {_text(words)}")
     yield "\n".join(lines)
     references = _text(" and ".join(error_references(manifest)))
@@ -109,7 +112,8 @@ def _route(manifest: Manifest) -> str:
 
 def _use(manifest: Manifest) -> Iterator[str]:
     lines, obstacle = next_commands("MODEL", manifest), manifest.get("serving_obstacle")
-    if not obstacle and not target_of(manifest).compile_obstacle:
+    is_next = "compiled" not in manifest and not needs_calibration(manifest)
+    if is_next and not obstacle and not target_of(manifest).compile_obstacle:
         lines.append(serve_command("MODEL-rbln"))
     if lines:
         yield "MODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest)
@@ -119,26 +123,36 @@ def _use(manifest: Manifest) -> Iterator[str]:
         yield f"It cannot be served as it is: {_text(obstacle)}."
 
 
-def write_card(folder: Path, manifest: Manifest, evaluation: Evaluation | None = None) -> None:
+def has_our_card(path: Path) -> bool:
+    """Or none at all."""
+    manifest = local_manifest(path)
+    return not os.path.lexists(path / CARD) or bool(manifest and is_ours(CARD, Folder(path, str(path)), manifest))
+
+
+def write_card(path: Path, saved: Saved | None = None) -> None:
+    """`saved` is what the folder holds, if that has been read."""
     import yaml
 
-    manifest = with_current_serving(manifest, Folder(folder, str(folder)))
+    folder = Folder(path, str(path))
+    own = read_full_manifest(folder)
+    assert own
+    manifest, saved = public_manifest(with_current_serving(own, folder)), saved or read_saved(folder, own)
     original, scheme = history.original_of(manifest), QuantizationConfig.from_dict(manifest["quantization"])
     base = original["base_model"]
     front: dict[str, object] = {"base_model": base, "base_model_relation": "quantized"} if base else {}
     front |= history.licence_of(manifest)
-    front |= {"pipeline_tag": manifest.get("task", "text-generation"), "tags": ["rbln", "rbln-quant", scheme.weights]}
-    title = _text(base or history.public_name(original))
+    front |= {"pipeline_tag": manifest["task"], "tags": ["rbln", "rbln-quant", scheme.weights]}
+    title = _text(base or "A model")
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
         f"# {title}{', quantized' if manifest.get('npu_obstacle') else ' for RBLN NPUs'}",
         f"Made by rbln-quant {manifest['rbln_quant_version']} from "
-        f"{_text(history.original_words(manifest, history.public_name))}. It has {scheme} "
+        f"{_text(history.original_words(manifest))}. It has {scheme} "
         f"({manifest['weights']}, {format_size(manifest['size'])}). Licence: {_text(history.licence_words(manifest))}. "
         "rbln-quant has not run this model on an NPU.",
         *("## Use", *_use(manifest)),
-        *("## Quality", *_quality(manifest, evaluation)),
+        *("## Quality", *_quality(own, saved)),
         *("## History", *_history(manifest)),
         *("## Notes", "\n".join(f"- {_text(note)}" for note in manifest["notes"]) or "None."),
     ]
-    write_whole(folder / CARD, "\n\n".join(sections) + "\n")
+    write_whole(path / CARD, signed("\n\n".join(sections) + "\n\n"))

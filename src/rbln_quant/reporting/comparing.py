@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from ..results import Candidate, Comparison, Difference, Pair
 from ..sizes import format_size
-from .summaries import gate_failure, next_lines, scheme_of, with_interval, with_stderr
+from .summaries import next_lines, scheme_of, with_interval, with_stderr
 from .usage import argument, command
 
 _MEASURES = {"kl": "KL", "image_kl": "KL on answers about images", "cosine": "the cosine"}
 
 
-def _beaten_by(name: str, pairs: Sequence[Pair]) -> list[str]:
+def beaten_by(name: str, pairs: Sequence[Pair]) -> list[str]:
     winners = (pair["differences"][0]["better"] for pair in pairs if name in (pair["first"], pair["second"]))
     return [winner for winner in winners if winner and winner != name]
 
@@ -23,6 +23,8 @@ def best_of(names: Sequence[str], pairs: Sequence[Pair]) -> str | None:
 def _gap(difference: Difference) -> str:
     """Its size and its interval, in the direction in which it points."""
     size, interval = difference["difference"], difference["interval"]
+    if "p_value" in difference:
+        return f"{abs(size):.3g} (exact p = {difference['p_value']:.3g})"
     if interval is None:
         return f"{abs(size):.3g} (one window gives no interval)"
     low, high = sorted(-end if size < 0 else end for end in interval)
@@ -52,14 +54,8 @@ def verdict(candidates: Sequence[Candidate], pairs: Sequence[Pair]) -> str:
     return " ".join(sentences)
 
 
-def gate_failures(candidates: Sequence[Candidate], pairs: Sequence[Pair], *, no_worse: bool) -> list[str]:
-    failures = [f"{each['checkpoint']}: {gate_failure(each)}" for each in candidates if not each["passed"]]
-    first = candidates[0]["checkpoint"]
-    if no_worse and pairs[0]["differences"][0]["interval"] is None:
-        failures.append("--no-worse cannot be judged on a single window: score more")
-    if no_worse and (better := _beaten_by(first, pairs)):
-        failures.append(f"{first} is measurably worse than {', '.join(better)}, against --no-worse")
-    return failures
+def gate_failures(candidates: Sequence[Candidate]) -> list[str]:
+    return [f"{each['checkpoint']}: {failure}" for each in candidates for failure in each["failures"]]
 
 
 def _cells(candidate: Candidate) -> dict[str, str]:

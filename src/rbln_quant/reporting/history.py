@@ -1,7 +1,5 @@
 """The runs that led to a folder, and what may be said of them together."""
 
-from collections.abc import Callable
-from pathlib import Path
 from statistics import fmean
 
 from ..formats.files import local_path
@@ -31,7 +29,7 @@ def _run_of(manifest: Manifest) -> Run:
         quantization=manifest["quantization"],
         weights=manifest["weights"],
         recipe=manifest["recipe"],
-        steps=manifest.get("steps", []),
+        steps=manifest["steps"],
         treatments={
             treatment: Cost(count=len(found), mean_error=significant(fmean(found)), worst_error=max(found))
             for treatment, found in errors.items()
@@ -39,16 +37,17 @@ def _run_of(manifest: Manifest) -> Run:
         worst={name: layers[name]["error"] for name in worst if layers[name]["error"]},
         calibration=manifest["calibration"],
         notes=manifest["notes"],
+        note_records=manifest["note_records"],
     )
 
 
 def runs_of(manifest: Manifest) -> list[Run]:
     """Oldest first, ending in the one that wrote the manifest."""
-    return [*manifest.get("history", []), _run_of(manifest)]
+    return [*manifest["history"], _run_of(manifest)]
 
 
 def sources_of(manifest: Manifest) -> list[Origin]:
-    return [*(run["source"] for run in manifest.get("history", [])), manifest["source"]]
+    return [*(run["source"] for run in manifest["history"]), manifest["source"]]
 
 
 def original_of(manifest: Manifest) -> Origin:
@@ -74,19 +73,13 @@ def is_named(origin: Origin, name: str) -> bool:
     return any(local_path(name).absolute() == local_path(each).absolute() for each in known if each)
 
 
-def public_name(origin: Origin) -> str:
-    """A Hub id, or a folder's name without the path to it."""
-    return origin["name"] if origin["revision"] else Path(origin["name"]).absolute().name
-
-
-def original_words(manifest: Manifest, name_of: Callable[[Origin], str] = lambda origin: origin["name"]) -> str:
+def original_words(manifest: Manifest) -> str:
     first = runs_of(manifest)[0]
-    original, words = first["source"], name_of(first["source"])
+    original, words = first["source"], first["source"]["name"]
     if original["revision"]:
         words += f" at commit {original['revision'][:10]}"
     if adapter := original.get("adapter"):
-        merged: Origin = {**original, "name": str(adapter.get("name")), "revision": adapter.get("revision")}
-        words += f", with the adapter {name_of(merged)} merged in"
+        words += f", with an adapter merged in ({adapter['name']})"
     if came_quantized(manifest):
         base = None if adapter or original["revision"] else original["base_model"]
         words += f", which was already quantized{f' from {base}' if base else ''} ({', '.join(first['stored_as'])})"

@@ -9,18 +9,21 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
 from ..families import Architecture
+from ..formats.checksums import is_signed, signed
 from ..formats.manifest import target_of
-from ..results import Comparison, Evaluation, Manifest, Verified
+from ..notes import Note
+from ..results import COSINE_LIMITS, KL_LIMITS, Comparison, Evaluation, Manifest, Verified
 from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
 from . import history
 from .charts import error_map, range_charts
+from .comparing import beaten_by
 from .hardware import Fit, unverified
 from .hardware_checks import speed_words
 from .plot import size_against_kl
 from .summaries import error_references
-from .usage import evaluate_command, next_commands
-from .verdict import COSINE_LIMITS, KL_LIMITS, Verdict
+from .usage import argument, command, next_commands
+from .verdict import Verdict
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -30,20 +33,25 @@ _COSTLIEST = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
+    """All of it may leave the machine."""
+
     name: str
     manifest: Manifest
     architecture: Architecture | None
     evaluation: Evaluation | None
     verdict: Verdict
     fits: list[Fit]
+    notes: list[Note]  # on the saved results
+    is_against_original: bool
     comparison: Comparison | None
     verification: Verified | None
     candidate: str | None  # this folder's name in the comparison
 
 
 def is_report(path: Path) -> bool:
+    """One of ours, unedited. Those of earlier releases have no signature to tell that by."""
     with path.open("rb") as file:
-        return b'<meta name="generator" content="rbln-quant">' in file.read(1024)
+        return b'<meta name="generator" content="rbln-quant">' in file.read(1024) or is_signed(path)
 
 
 def _figure(value: float, digits: int = 4) -> str:
@@ -63,13 +71,6 @@ def _costliest_layers(evaluation: Evaluation | None) -> list[dict[str, float]]:
         if layer["error"] > error
     ]
     return sorted(steps, key=lambda step: -step["growth"])[:_COSTLIEST]
-
-
-def _better_than(name: str | None, comparison: Comparison | None) -> list[str]:
-    """The candidates that beat this one by the main measure."""
-    pairs = [pair for pair in comparison["pairs"] if name in (pair["first"], pair["second"])] if comparison else []
-    winners = (pair["differences"][0]["better"] for pair in pairs)
-    return [winner for winner in winners if winner and winner != name]
 
 
 def _labels(comparison: Comparison | None) -> dict[str, str]:
@@ -99,16 +100,24 @@ def _template() -> "Template":
     return environment.get_template("page.html")
 
 
+def _evaluate_command(name: str, manifest: Manifest) -> str:
+    original = history.original_of(manifest)
+    words = ["--reference", original["name"] if original["revision"] else "ORIGINAL"]
+    if adapter := original.get("adapter"):
+        words += ["--adapter", str(adapter["name"]) if adapter["revision"] else "ADAPTER"]
+    return command("evaluate", argument(name), *words, "--save")
+
+
 def render(page: Page) -> str:
     manifest, labels = page.manifest, _labels(page.comparison)
     candidates = {labels[each["checkpoint"]]: each for each in page.comparison["candidates"]} if page.comparison else {}
-    return _template().render(
+    html = _template().render(
         **vars(page),
         history=history,
         runs=history.runs_of(manifest),
         unverified=list(unverified(manifest, page.architecture)),
         labels=labels,
-        better=_better_than(page.candidate, page.comparison),
+        better=beaten_by(page.candidate, page.comparison["pairs"]) if page.candidate and page.comparison else [],
         plot=size_against_kl(candidates) if candidates else None,
         costliest=_costliest_layers(page.evaluation),
         unpacked=BITS[manifest["quantization"]["weights"]] < 8 and not target_of(manifest).packs_integers,
@@ -117,6 +126,7 @@ def render(page: Page) -> str:
         charts=list(range_charts(manifest)),
         limits=KL_LIMITS,
         cosine_limits=COSINE_LIMITS,
-        evaluate_command=evaluate_command(page.name, manifest),
+        evaluate_command=_evaluate_command(page.name, manifest),
         next_commands=next_commands(page.name, manifest),
     )
+    return signed(html + "\n")

@@ -9,7 +9,16 @@ from ..scheme import Quantization, QuantizationConfig
 from ..sizes import format_size
 from ..targets import FROM_MODEL
 from . import history
-from .usage import argument, command, compile_command, evaluate_command, next_commands, serve_command, verify_command
+from .usage import (
+    argument,
+    command,
+    compile_command,
+    evaluate_command,
+    needs_calibration,
+    next_commands,
+    serve_command,
+    verify_command,
+)
 
 
 def row(label: str, value: object) -> str:
@@ -48,7 +57,8 @@ def inspected(result: Inspection) -> Iterator[str]:
         yield f"Converting gives {scheme_of(conversion['quantization'])}, {format_size(conversion['size'])}:"
         yield row("projections", _tally(conversion["treatments"]))
         yield from (f"  - {note}" for note in conversion["notes"])
-        yield from next_lines(command("convert", source, "-o", "OUT", *result["options"]))
+        verb = "calibrate" if needs_calibration(conversion) else "convert"
+        yield from next_lines(command(verb, source, "-o", "OUT", *result["options"]))
     elif result["quantize_options"]:
         yield from next_lines(command("quantize", source, "-o", "OUT", *result["quantize_options"]))
     else:
@@ -78,25 +88,18 @@ def written(result: Written) -> Iterator[str]:
         yield row("runs", f"only in transformers or on a GPU: {obstacle}")
     if result.get("route") == FROM_MODEL:
         yield row("route", "from_model: only `rbln-quant compile` can compile it, not optimum-rbln's from_pretrained")
-    if result["export_call"]:
+    if result["export_call"] and not needs_calibration(result):
         yield ""
         yield "The optimum-rbln call that compiles it:"
         yield from (f"  {line}" for line in result["export_call"].split("\n"))
-    yield from next_lines(evaluate_command(output, result), *next_commands(output, result))
+    scoring = [] if needs_calibration(result) else [evaluate_command(output, result)]
+    yield from next_lines(*scoring, *next_commands(output, result))
 
 
 def error_references(manifest: Manifest) -> list[str]:
     """What the projections' errors were measured against."""
     records = manifest["layers"].values()
     return list(dict.fromkeys(record.get("measured_against", "the source as it was read") for record in records))
-
-
-def gate_failure(result: Evaluation) -> str:
-    if result["kl"] is not None and result["max_kl"] is not None and result["kl"] > result["max_kl"]:
-        return f"KL {result['kl']:.5f} is above --max-kl {result['max_kl']}"
-    if (images := result.get("images")) and result["max_kl"] is not None:
-        return f"KL {images['kl']:.5f} on answers about images is above --max-kl {result['max_kl']}"
-    return f"the cosine, {result['cosine']:.5f}, is below --min-cosine {result['min_cosine']}"
 
 
 def with_interval(measures: Measures) -> str:
@@ -145,6 +148,10 @@ def evaluated(result: Evaluation) -> Iterator[str]:
     if images := result.get("images"):
         figures = f"KL {with_interval(images)}, " if images["kl"] is not None else ""
         yield row("images", f"{figures}perplexity {images['perplexity']:.3f}, on {images['tokens']} tokens of answers")
+    if len(result["by_kind"]) > 1:
+        for kind, measures in result["by_kind"].items():
+            kl = "" if measures["kl"] is None else f"KL {with_interval(measures)}, "
+            yield row("of which", f"{kind}: {kl}perplexity {measures['perplexity']:.3f}")
     yield from _tasks(result)
     if layers := result["layers"]:
         errors = [0.0] + [layer["error"] for layer in layers]

@@ -6,10 +6,14 @@ from pathlib import Path
 
 from ..formats.files import local_path
 from ..formats.manifest import target_of
-from ..results import Manifest, Settings
+from ..options.declaration import as_flags
+from ..options.groups import JobOptions
+from ..results import Manifest, Noted, Settings
 from ..scheme import QuantizationConfig
 from ..targets import npu_for
 from .history import original_of
+
+_UNFIT_SCALES = ("placeholder_scales", "keys_before_rope", "scales_before_adapter")
 
 
 def command(*words: object) -> str:
@@ -25,15 +29,15 @@ def npu_of(manifest: Manifest) -> str:
     return manifest["recipe"].get("npu") or npu_for(QuantizationConfig.from_dict(manifest["quantization"])).example
 
 
-def _compiled_folder(folder: str) -> str:
+def _beside(folder: str, label: str) -> str:
     """Beside the folder, also where that is `.`."""
     if Path(folder).name in ("", ".."):
         folder = str(Path(folder).resolve())
-    return f"{folder.rstrip('/')}-rbln"
+    return f"{folder.rstrip('/')}-{label}"
 
 
 def compile_command(folder: str, npu: str, *more: str) -> str:
-    return command("compile", argument(folder), "-o", argument(_compiled_folder(folder)), "--npu", npu, *more)
+    return command("compile", argument(folder), "-o", argument(_beside(folder, "rbln")), "--npu", npu, *more)
 
 
 def evaluate_command(folder: str, manifest: Manifest) -> str:
@@ -65,8 +69,29 @@ def bench_command(url: str, model: str, folder: str, max_length: int) -> str:
     )
 
 
+def needs_calibration(holder: Noted) -> bool:
+    """Whether scales were carried over that are known not to fit."""
+    return any(record["code"] in _UNFIT_SCALES for record in holder["note_records"])
+
+
+def _calibrate_command(folder: str, manifest: Manifest) -> str:
+    """For the same scheme and runtime."""
+    scheme, asked = manifest["quantization"], {key: manifest["recipe"].get(key) for key in ("npu", "sdk", "layout")}
+    job = JobOptions(
+        activations=scheme["activations"],
+        kv_cache=scheme["kv_caches"],
+        **{key: value for key, value in asked.items() if value},
+    )
+    static = ["--static"] if scheme["activations"] == "int8" and not scheme.get("dynamic") else []
+    return command(
+        "calibrate", argument(folder), "-o", argument(_beside(folder, "calibrated")), *as_flags(job.changed()), *static
+    )
+
+
 def next_commands(folder: str, manifest: Manifest) -> list[str]:
     """What takes an output towards the NPU, if anything does."""
+    if needs_calibration(manifest) and "compiled" not in manifest:
+        return [_calibrate_command(folder, manifest)]
     if not target_of(manifest).compile_obstacle and "compiled" not in manifest:
         return [compile_command(folder, npu_of(manifest))]
     return [] if manifest.get("serving_obstacle") else [serve_command(folder, *manifest.get("serving_flags", []))]
@@ -75,7 +100,7 @@ def next_commands(folder: str, manifest: Manifest) -> list[str]:
 def export_call(folder: str, architecture: str, options: Settings) -> str:
     """The optimum-rbln call that `compile` makes."""
     settings = "".join(f"    {key!r}: {value!r},\n" for key, value in options.items())
-    name, output = f"RBLN{architecture}", _compiled_folder(folder)
+    name, output = f"RBLN{architecture}", _beside(folder, "rbln")
     return (
         f"from optimum.rbln import {name}\n"
         f"{name}.from_pretrained({json.dumps(folder, ensure_ascii=False)}, export=True, rbln_config={{\n{settings}}})"

@@ -1,16 +1,13 @@
 """What the measurements allow one to say of an output, and what weakens that."""
 
-import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..results import Evaluation, Manifest, Measures, Verified
+from ..formats.saved import Saved
+from ..notes import shared_notes, texts
+from ..results import COSINE_LIMITS, KL_LIMITS, Evaluation, Manifest, Measures
 from . import history
-from .summaries import gate_failure
 
-# Rules of thumb, which the page shows: the most KL, and the least cosine, for the first two grades.
-KL_LIMITS, COSINE_LIMITS = (0.05, 0.2), (0.99, 0.95)
 _TONES = ("good", "fair", "poor")
 _GRADES = ("close to the reference", "a noticeable loss", "a large loss")
 
@@ -72,38 +69,40 @@ def _reference_warnings(manifest: Manifest, reference: str) -> Iterator[str]:
 
 
 def _evaluation_warnings(manifest: Manifest, evaluation: Evaluation) -> Iterator[str]:
-    yield from (note for note in evaluation["notes"] if note.startswith("Warning"))
+    yield from texts(shared_notes(evaluation), "warning")
     if evaluation["reference"]:
         yield from _reference_warnings(manifest, evaluation["reference"])
+    if evaluation["reference"] and evaluation["evidence"] and not evaluation["adapter"]:
+        original = history.original_of(manifest)
+        if "adapter" in original and history.is_named(original, evaluation["reference"]):
+            yield "The reference lacks the adapter that this model has merged in. Evaluate with --adapter."
     highs = [measures["kl_interval"][1] for measures in _scored(evaluation) if measures["kl_interval"]]
     if evaluation["passed"] and (limit := evaluation["max_kl"]) is not None and max(highs, default=0) > limit:
         yield f"It passed --max-kl {limit}, but the interval reaches past that. More --samples would settle it."
     for name, task in evaluation["tasks"].items():
-        if task["reference_accuracy"] is None or task["stderr"] is None or task["reference_stderr"] is None:
-            continue
-        if task["reference_accuracy"] - task["accuracy"] > 1.96 * math.hypot(task["stderr"], task["reference_stderr"]):
+        if task["dropped"]:
             yield (
                 f"On {name} it scores {task['accuracy']:.1%} against the reference's "
                 f"{task['reference_accuracy']:.1%}, a larger drop than chance explains."
             )
 
 
-def judge(manifest: Manifest, evaluation: Evaluation | None, verification: Verified | None = None) -> Verdict:
-    suspect = list(manifest.get("suspect", {}).values())
-    found = [*suspect, *(_evaluation_warnings(manifest, evaluation) if evaluation else [])]
+def judge(manifest: Manifest, saved: Saved) -> Verdict:
+    """It names nothing that is local."""
+    if saved.damage:
+        return Verdict("poor", "No verdict", f"{saved.damage}. Copy or write the folder again.", [])
+    evaluation, verification, suspect = saved.evaluation, saved.verification, list(manifest["suspect"].values())
+    warnings = [*suspect, *(_evaluation_warnings(manifest, evaluation) if evaluation else [])]
     if verification and not verification["passed"]:
-        found.append("The server that was verified does not compute this model.")
-    warnings = [re.sub(r"^Warning: the ", "The ", warning).removeprefix("Warning: ") for warning in found]
+        warnings.append("The server that was verified does not compute this model.")
     graded = _graded(evaluation) if evaluation else None
     if evaluation is None or graded is None:
         headline = "Suspect, and not yet compared with a reference" if suspect else "Not yet compared with a reference"
         return Verdict("poor" if suspect else "unknown", headline, history.weights_sentence(manifest), warnings)
     grade, words, figures = graded
     if not evaluation["passed"]:
-        has_limit = evaluation["max_kl"] is not None or evaluation["cosine"] is not None
-        return Verdict(
-            "poor", "Failed its gate", f"{gate_failure(evaluation)}. {figures}" if has_limit else figures, warnings
-        )
+        failures = "; ".join(texts(shared_notes(evaluation), "failure"))
+        return Verdict("poor", "Failed its gate", f"{failures}. {figures}", warnings)
     if suspect:
         words = f"Suspect, and measured as {words}"
     elif warnings:

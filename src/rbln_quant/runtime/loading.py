@@ -12,6 +12,7 @@ from ..formats.manifest import read_manifest
 from ..formats.output import read_output
 from ..formats.plausibility import check_plausible
 from ..formats.producers import SETTINGS_FILES
+from ..formats.turn_ends import stored_generation_settings
 from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
@@ -23,8 +24,6 @@ from .modules import empty_model, fill_block, set_weight
 from .outer import check_outer_tensors, fill_outer, set_head
 from .reading import read_final_norm, read_float_block, read_planned_block, read_written_block
 from .weights import table_reader
-
-GENERATION_CONFIG = "generation_config.json"
 
 
 def _layout_for(source: Source) -> str:
@@ -113,6 +112,5 @@ class Runnable:
         if names.head:
             same = source.tables[names.head] == source.tables[names.embedding]
             set_head(model, names.head, embedding if same else table_reader(source, names.head).floats())
-            if folder.exists(GENERATION_CONFIG):
-                model.generation_config.update(**folder.json(GENERATION_CONFIG))
+            model.generation_config.update(**stored_generation_settings(source))
         return model.eval()

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 
 from ..errors import RblnQuantError, UsageError
+from ..notes import Note
 from ..scheme import QuantizationConfig
 
 CHUNK_MULTIPLE = 64
+_KNOWN_NAMES = ("RBLN-CA02", "RBLN-CA12", "RBLN-CA15", "RBLN-CA22", "RBLN-CA25", "RBLN-CR03", "RBLN-CR13", "RBLN-CR23")
 USUAL_DEVICE_COUNTS = (1, 2, 4, 8, 16)  # the only ones in the vendor's model zoo
 
 
@@ -55,6 +57,13 @@ def npu_named(name: str) -> Npu:
             f"--npu must be a name such as {ATOM.example} (ATOM) or {REBEL.example} (REBEL), not {name!r}."
         )
     return ATOM if match[1] == "A" else REBEL
+
+
+def npu_notes(name: str | None) -> list[Note]:
+    if name is None or name in _KNOWN_NAMES:
+        return []
+    text = f"{name} is not a known NPU, and is taken to be like {npu_named(name).example}."
+    return [Note("unknown_npu", f"{text} Known: {', '.join(_KNOWN_NAMES)}.")]
 
 
 def npu_for(scheme: QuantizationConfig) -> Npu:

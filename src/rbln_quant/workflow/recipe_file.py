@@ -15,7 +15,7 @@ from ..formats.describe import describe
 from ..formats.files import local_path
 from ..options.adapter import AdapterOptions
 from ..options.commands import CalibrateOptions, CompileOptions, WriteOptions
-from ..options.declaration import Declared, Option, Options, as_tuple, declared
+from ..options.declaration import TYPE_NAMES, Declared, Option, Options, as_tuple, declared
 from ..options.groups import BUILTIN, GraphOptions, HubOptions, JobOptions
 from ..options.scoring import ScoringOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
@@ -35,10 +35,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "report": api.report,
     "compile": api.compile,
 }
-_PRESETS = {preset.command: preset for preset in (CONVERT, QUANTIZE, CALIBRATE)}
+PRESETS = {preset.command: preset for preset in (CONVERT, QUANTIZE, CALIBRATE)}
 SCORING = ("evaluate", "compare")
 _SHARED = ("npu", "sdk", "device", "cache_dir", "local_files_only")  # given once, for every step that has them
-_TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
 
 def _is_data_name(value: str) -> bool:
@@ -63,6 +62,11 @@ class Step:
     def call(self, function: Callable[..., T], **more: Any) -> T:
         arguments = {name: value for name, value in self.arguments.items() if name != "checkpoints"}
         return function([self.model, *self.others] if self.name == "compare" else self.model, **arguments, **more)
+
+    @property
+    def is_gate(self) -> bool:
+        options = self.options()
+        return isinstance(options, ScoringOptions) and options.has_gate
 
     def options(self) -> Options:
         """Making them validates them."""
@@ -89,7 +93,7 @@ def _checked_value(value: Any, field: Declared, *, subject: str, base: Path) -> 
     if option.choices and isinstance(value, float):  # as in sdk = 0.12
         value = str(value)
     if type(value) not in types and not (type(value) is int and float in types):
-        raise RblnQuantError(f"{subject} must be {_TYPE_NAMES[types[0]]}, not {value!r}.")
+        raise RblnQuantError(f"{subject} must be {TYPE_NAMES[types[0]]}, not {value!r}.")
     return _from_recipes_folder(value, option, base) if isinstance(value, str) else value
 
 
@@ -99,6 +103,8 @@ def _checked(table: Settings, keys: Mapping[str, Declared], *, where: str, base:
         name = written.replace("-", "_")
         if name not in keys:
             raise _unknown(where, written, keys)
+        if name in values:
+            raise RblnQuantError(f"{where}: {name} is given twice, once as {name.replace('_', '-')}. Keep one.")
         field, subject = keys[name], f"{where}: {written}"
         if field.option.commas and isinstance(value, str):
             value = [each.strip() for each in value.split(",")]
@@ -156,7 +162,7 @@ def read_recipe(path: Path) -> list[Step]:
         if missing := [key for key, field in keys.items() if field.required and key not in arguments]:
             raise RblnQuantError(f"{where} needs {missing[0]}.")
         steps.append(Step(name, model, arguments))
-        if name in _PRESETS:
+        if name in PRESETS:
             model, revision = arguments["output"], None
     _validate(steps, path)
     return steps
@@ -182,9 +188,13 @@ def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
         if not Path(data).exists():
             raise RblnQuantError(f"data {data} does not exist. Paths start from the recipe's folder.")
     if isinstance(options, WriteOptions) and plan is None:
-        return make_plan(describe(open_model(step.model, options)), _PRESETS[step.name], options.part(JobOptions))
+        return make_plan(describe(open_model(step.model, options)), PRESETS[step.name], options.part(JobOptions))
     if isinstance(options, WriteOptions) and plan:
         return _replanned(plan, step, options.part(JobOptions))
+    if step.is_gate and step.arguments["reference"] == step.model:
+        raise RblnQuantError(
+            f"{step.model} would be its own reference. Add `reference`, the float model that it was made from."
+        )
     if isinstance(options, ScoringOptions) and options.reference:
         open_model(options.reference, replace(options.part(ScoringOptions), revision=options.reference_revision))
     for other in step.others:
@@ -204,7 +214,7 @@ def _replanned(earlier: Plan, step: Step, job: JobOptions) -> Plan | None:
     """A step on an output that does not exist yet, judged by that output's source. None if it cannot be."""
     try:
         return make_plan(
-            earlier.source, _PRESETS[step.name], replace(job, weights=job.weights or earlier.scheme.weights)
+            earlier.source, PRESETS[step.name], replace(job, weights=job.weights or earlier.scheme.weights)
         )
     except RblnQuantError:
         return None

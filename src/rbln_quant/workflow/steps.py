@@ -1,114 +1,155 @@
-"""Run a recipe's steps, skipping those whose inputs and output are as they were."""
+"""Run a recipe's steps, skipping those whose inputs and output are as they were.
 
-import hashlib
+A model that has gates to pass is written to a hidden folder, and takes the output's place only once it has passed them.
+"""
+
 import json
+import shutil
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ..api.command import command
+from ..api.reporting import check_report_place
+from ..api.scoring import save_result
 from ..errors import RblnQuantError
-from ..formats.adapter import Finder, has_adapter
-from ..formats.checkpoint import CARD, open_checkpoint
-from ..formats.files import local_path
-from ..formats.manifest import COMPARISON, EVALUATION, SAVED_RESULTS, write_json
-from ..formats.staging import check_output
+from ..formats.checksums import read_sealed, sealed
+from ..formats.files import local_path, write_whole
+from ..formats.manifest import local_manifest
+from ..formats.staging import Staging, check_output
 from ..options.commands import RunOptions
-from ..options.declaration import as_tuple
 from ..progress import log
-from ..results import RunResult, StepResult
-from ..version import __version__
-from .recipe_file import FUNCTIONS, SCORING, Step, read_recipe
+from ..results import Comparison, Evaluation, RunResult, Settings, StepResult
+from .recipe_file import FUNCTIONS, PRESETS, SCORING, Step, read_recipe
+from .stamps import fingerprint, holds, read_stamp, write_stamp
+
+_PENDING, _PENDING_STAMP = "pending", ".stamp.json"
 
 
-def _state(path: Path, also: tuple[str, ...] = (), *, is_output: bool = False) -> list:
-    """The sizes and times of a file, or of a folder's files, less those that a later step rewrites.
-
-    An input's inodes count too, since a replacement can keep the size and the time.
-    """
-    ignored = {CARD, *SAVED_RESULTS} - set(also)
-    inside = (f for f in sorted(path.rglob("*")) if f.name not in ignored and f.suffix != ".html")
-    files = [(file.name, file.stat()) for file in (inside if path.is_dir() else [path]) if file.is_file()]
-    if is_output:
-        return [[name, status.st_size, status.st_mtime_ns] for name, status in files]
-    return [[name, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns] for name, status in files]
+def _moved(result: Settings, old: str, new: str) -> Settings:
+    """A result as it would be, had the model been at its new place."""
+    old, new = (json.dumps(name)[1:-1] for name in (old, new))
+    return json.loads(json.dumps(result).replace(old, new))
 
 
-def _model_state(name: str, revision: str | None, step: Step) -> Any:
-    hub = {key: step.arguments[key] for key in ("cache_dir", "local_files_only") if key in step.arguments}
-    folders = [Finder(hub.get("cache_dir"), hub.get("local_files_only", False)).folder(name, revision)]
-    if has_adapter(folders[0]) and name != step.arguments.get("adapter"):  # whose base may be elsewhere
-        folders.append(open_checkpoint(name, revision=revision, **hub).folder)
-    also = SAVED_RESULTS if step.name == "report" else ()
-    return [folder.revision or _state(folder.path, also=also) for folder in folders]
+def _save(step: Step, result: Settings, place: str) -> None:
+    """Only in the recipe's own model, and not in those that it is compared with."""
+    if local_manifest(Path(place)) is None:
+        raise RblnQuantError(f"save writes only into a local folder that rbln-quant wrote, which {place} is not.")
+    own = result["candidates"][0] if step.name == "compare" else result
+    own["saved"] = True
+    evaluation = {key: own[key] for key in Evaluation.__annotations__}
+    save_result(Path(place), cast(Evaluation, evaluation), cast(Comparison, result) if step.name == "compare" else None)
 
 
-def _fingerprint(step: Step) -> str:
-    arguments = step.arguments
-    inputs = [__version__, arguments, _model_state(step.model, arguments.get("revision"), step)]
-    if "reference" in arguments:
-        inputs.append(_model_state(arguments["reference"], arguments.get("reference_revision"), step))
-    inputs += [_model_state(other, None, step) for other in step.others]
-    if "adapter" in arguments:
-        inputs.append(_model_state(arguments["adapter"], arguments.get("adapter_revision"), step))
-    inputs += [_state(Path(data), also=(CARD,)) for data in step.data_files]
-    if "comparison" in arguments:
-        inputs.append(_state(Path(arguments["comparison"])))
-    if "output" in arguments:
-        inputs.append(_state(Path(arguments["output"]), is_output=True))
-    if arguments.get("save"):
-        inputs.append((Path(step.model) / (COMPARISON if step.others else EVALUATION)).exists())
-    inputs += [_state(Path(task)) for task in as_tuple(arguments.get("tasks"))]
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+@dataclass
+class _Run:
+    steps: list[Step]
+    overwrite: bool
+    done: list[StepResult] = field(default_factory=list)
+    pending: Path | None = None  # where the model waits for its gates
+    unpublished: list[tuple[Step, Settings]] = field(default_factory=list)  # the steps on it, with their stamps
 
+    def may_replace(self, step: Step) -> bool:
+        return self.overwrite or (step.name != "report" and bool(read_stamp(step)))
 
-def _stamp(step: Step) -> Path | None:
-    """A hidden file beside what the step writes. A step that writes nothing is always run."""
-    if step.arguments.get("dry_run"):
-        return None
-    place = step.arguments.get("output") or (step.model if step.arguments.get("save") else None)
-    return Path(place).resolve().parent / f".{Path(place).resolve().name}.{step.name}.json" if place else None
+    def check_places(self) -> None:
+        for step in self.steps:
+            if step.name == "report":
+                check_report_place(Path(step.arguments["output"]), self.overwrite)
+            elif step.name not in SCORING and not step.arguments.get("dry_run"):
+                source = local_path(step.model)
+                check_output(
+                    Path(step.arguments["output"]), source if source.is_dir() else None, self.may_replace(step)
+                )
 
+    def _is_gated(self, step: Step) -> bool:
+        return step.name in PRESETS and any(
+            each.is_gate and each.model == step.arguments["output"] for each in self.steps
+        )
 
-def _earlier(stamp: Path | None) -> dict[str, Any]:
-    try:
-        earlier = json.loads(stamp.read_bytes()) if stamp else {}
-    except (FileNotFoundError, ValueError):
-        return {}
-    return earlier if isinstance(earlier, dict) and isinstance(earlier.get("result"), dict) else {}
+    def _write_pending(self, step: Step, inputs: str) -> Settings:
+        """One that failed a gate is kept, so that another gate costs no second quantization."""
+        output = Path(step.arguments["output"])
+        self.pending = Staging(output).root / _PENDING / output.resolve().name
+        note = self.pending.with_name(_PENDING_STAMP)
+        earlier = read_sealed(note)
+        if earlier and earlier["fingerprint"] == inputs and holds(step, earlier["result"], str(self.pending)):
+            return earlier["result"]
+        result = replace(step, arguments=step.arguments | {"output": str(self.pending)}).call(
+            FUNCTIONS[step.name], overwrite=True
+        )
+        write_whole(note, sealed({"fingerprint": inputs, "result": result}))
+        return result
 
+    def _call(self, step: Step, place: str, inputs: str) -> Settings:
+        if self._is_gated(step):
+            return self._write_pending(step, inputs)
+        if step.name not in SCORING:
+            return step.call(FUNCTIONS[step.name], overwrite=self.may_replace(step))
+        result = replace(step, model=place, arguments=step.arguments | {"save": False}).call(FUNCTIONS[step.name])
+        if step.arguments["save"] and not self.pending:
+            _save(step, result, place)
+        return result
 
-def _write_stamp(stamp: Path, step: Step, result: object) -> None:
-    """The step's work is done, so a stamp that cannot be written, as beside a mounted volume, does not fail it."""
-    try:
-        write_json(stamp, {"fingerprint": _fingerprint(step), "result": result})
-    except OSError as error:
-        log.warning("%s could not be written (%s), so a later run cannot skip this step.", stamp, error.strerror)
+    def take(self, step: Step) -> bool:
+        """Whether it passed."""
+        place = str(self.pending or step.model)
+        earlier, inputs = {} if self.pending else read_stamp(step), fingerprint(step, place)
+        left_at = place if step.name in SCORING else step.arguments.get("output", "")
+        skipped = earlier.get("fingerprint") == inputs and holds(step, earlier["result"], left_at)
+        log.info("[%s] %s", step.name, "is up to date" if skipped else "starts")
+        result = earlier["result"] if skipped else self._call(step, place, inputs)
+        self.done.append({"step": step.name, "skipped": skipped, "result": result})
+        if self.pending:
+            self.unpublished.append((step, {"fingerprint": inputs, "result": result}))
+        elif not skipped:
+            write_stamp(step, {"fingerprint": inputs, "result": result})
+        return result.get("passed", True)
+
+    def publish(self) -> None:
+        if not self.pending:
+            return
+        writing = self.unpublished[0][0]
+        output, old = writing.arguments["output"], str(self.pending)
+        for (step, stamped), done in zip(self.unpublished, self.done[-len(self.unpublished) :], strict=True):
+            stamped["result"] = done["result"] = _moved(stamped["result"], old, output)
+            if step.arguments.get("save"):
+                _save(step, stamped["result"], old)
+        staging = Staging(Path(output))
+        with staging.held(overwrite=self.may_replace(writing)):
+            staging.publish(self.pending, self.may_replace(writing))
+            shutil.rmtree(self.pending.parent)
+        for step, stamped in self.unpublished:
+            write_stamp(step, stamped)
+        self.pending = None
+
+    def stop(self) -> None:
+        """After a failed gate. If the published model has failed, its report must not go on saying otherwise."""
+        if self.pending:
+            log.warning("Nothing was published. The model that failed is in %s.", self.pending)
+            return
+        for step in self.steps:
+            if step.name == "report" and Path(step.arguments["output"]).exists():
+                step.call(FUNCTIONS[step.name], overwrite=self.overwrite)
 
 
 @command(RunOptions)
 def run(options: RunOptions) -> RunResult:
-    """Validate a recipe file, then run its steps. A failed evaluation gate ends the run, with `passed` false.
+    """Validate a recipe file, then run its steps. A failed gate ends the run, with `passed` false.
 
     An output that an earlier run of a recipe wrote is replaced when it is out of date; any other needs `overwrite`.
     """
-    steps, overwrite = read_recipe(local_path(options.recipe)), options.overwrite
-    done: list[StepResult] = []
-    for step in steps:
-        if _stamp(step) and step.name not in (*SCORING, "report"):
-            check_output(Path(step.arguments["output"]), None, overwrite or bool(_earlier(_stamp(step))))
-    for step in steps:
-        stamp = _stamp(step)
-        earlier = _earlier(stamp)
-        skipped = bool(earlier) and earlier.get("fingerprint") == _fingerprint(step)
-        log.info("[%s] %s", step.name, "is up to date" if skipped else "starts")
-        replace = {} if step.name in SCORING else {"overwrite": overwrite or bool(earlier)}
+    progress = _Run(read_recipe(local_path(options.recipe)), options.overwrite)
+    progress.check_places()
+    for step in progress.steps:
         try:
-            result = earlier["result"] if skipped else step.call(FUNCTIONS[step.name], **replace)
+            if step.name not in SCORING:
+                progress.publish()
+            if not progress.take(step):
+                progress.stop()
+                return {"passed": False, "steps": progress.done}
         except RblnQuantError as error:
             raise type(error)(f"[{step.name}] {error}") from None
-        if stamp and not skipped:
-            _write_stamp(stamp, step, result)
-        done.append({"step": step.name, "skipped": skipped, "result": result})
-        if not result.get("passed", True):
-            return {"passed": False, "steps": done}
-    return {"passed": True, "steps": done}
+    progress.publish()
+    return {"passed": True, "steps": progress.done}

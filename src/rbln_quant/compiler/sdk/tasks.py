@@ -29,20 +29,27 @@ def machine() -> dict[str, Any]:
 
 
 def _export(
-    checkpoint: str, architecture: str, options: dict[str, Any], build: dict[str, Any] | None, **loading: Any
+    checkpoint: str,
+    architecture: str,
+    options: dict[str, Any],
+    build: dict[str, Any] | None,
+    causal_full_layers: bool,
+    **loading: Any,
 ) -> Any:
     """Through the model's own class: the vendor's Auto classes would run a checkpoint's code."""
     vendor = importlib.import_module("optimum.rbln")
     model_class = getattr(vendor, f"RBLN{architecture}", None)
     if model_class is None:
         raise LookupError(f"this release has no class RBLN{architecture}")
+    if causal_full_layers:
+        from .from_model import keep_full_layers_causal
+
+        keep_full_layers_causal()
     if build is None:
         return _from_pretrained(model_class, checkpoint, options, loading)
 
-    from .from_model import keep_full_layers_causal, load
+    from .from_model import load
 
-    if build.pop("causal_full_layers"):
-        keep_full_layers_causal()
     model, mend = load(checkpoint, architecture, **build)
     wrap = model_class._wrap_model_if_needed
 

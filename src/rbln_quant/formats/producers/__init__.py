@@ -76,9 +76,10 @@ def detect(checkpoint: Checkpoint) -> Producer:
             return found
     if settings:
         known = ", ".join(producer.methods[0] for producer in PRODUCERS)
+        keeping = f", with --adapter {checkpoint.adapter.folder.name}" if checkpoint.adapter else ""
         raise RblnQuantError(
             f"config.json has quant_method {settings.get('quant_method')!r}, which cannot be read. Known: {known}. "
-            "Run `rbln-quant quantize` on the float model instead."
+            f"Run `rbln-quant quantize` on the float model instead{keeping}."
         )
     for producer in PRODUCERS:
         if any(producer.claims(name) for name in checkpoint.tensors):

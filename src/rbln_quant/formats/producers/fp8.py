@@ -27,7 +27,7 @@ class Fp8(Producer):
     settings_files = (GPTQMODEL_FILE, AUTOROUND_FILE)
     keys = AUTOROUND | Keys(
         read=("quant_method", "weight_block_size", "kv_cache_scheme", "static_kv_dtype"),
-        inert=("dequantize", "modules_to_convert", "act_bits"),  # activation_scheme repeats act_bits
+        inert=("dequantize", "modules_to_convert", "act_bits", "weight_per_tensor", "act_per_tensor"),
         only={
             "activation_scheme": ("static", "dynamic", "none"),
             "fmt": _FORMATS,

@@ -1,0 +1,94 @@
+"""Manifests and results as they may leave the machine: with no local path, no name of a data file, and no data."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+from ..formats.files import local_path
+from ..formats.repository import is_hub_id
+from ..notes import noted, shared_notes, texts
+from ..results import MIXED_WITH, Candidate, Comparison, Evaluation, Manifest, Noted, Origin, Pair
+from .comparing import gate_failures, verdict
+
+E = TypeVar("E", bound=Evaluation)
+
+LOCAL_MODEL, LOCAL_ADAPTER, OWN_DATA = "a local model", "a local adapter", "the user's own data"
+
+
+def _notes(holder: Noted) -> Noted:
+    return noted(shared_notes(holder))
+
+
+def _data(names: str) -> str:
+    kinds = (name if name == "built-in" else OWN_DATA for name in names.split(MIXED_WITH))
+    return MIXED_WITH.join(dict.fromkeys(kinds))
+
+
+def _origin(origin: Origin) -> Origin:
+    public: Origin = {**origin, "name": origin["name"] if origin["revision"] else LOCAL_MODEL}
+    if origin["base_model"] and not is_hub_id(origin["base_model"]):
+        public["base_model"] = None
+    if (adapter := origin.get("adapter")) and not adapter["revision"]:
+        public["adapter"] = {"name": LOCAL_ADAPTER, "revision": None}
+    return public
+
+
+def _run(run: Any) -> Any:
+    """A manifest, or a run of its history. The sketch of a text would show whether a guessed passage is in it."""
+    public = {**run, **_notes(run), "source": _origin(run["source"])}
+    public["recipe"] = {key: value for key, value in run["recipe"].items() if key not in ("data", "data_column")}
+    if data := run["calibration"]:
+        kept = {key: value for key, value in data.items() if key != "sketch" or data["data"] == "built-in"}
+        public["calibration"] = kept | {"data": _data(data["data"])}
+    return public
+
+
+def public_manifest(manifest: Manifest) -> Manifest:
+    return _run(manifest) | {"history": list(map(_run, manifest["history"]))}
+
+
+def public_evaluation(evaluation: E) -> E:
+    reference, kinds = evaluation["reference"], enumerate(evaluation["by_kind"].items(), 1)
+    changes = {
+        **_notes(evaluation),
+        "failures": texts(shared_notes(evaluation), "failure"),
+        "reference": reference if evaluation["reference_revision"] else reference and LOCAL_MODEL,
+        "adapter": evaluation["adapter"] and "an adapter",
+        "data": _data(evaluation["data"]),
+        "by_kind": {kind if kind == "built-in" else f"text {number}": measures for number, (kind, measures) in kinds},
+        "evidence": None,
+    }
+    return cast(E, {**evaluation, **changes})
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """What readers tell candidates apart by: the last part of each one's name, and a number if that is not enough."""
+    last = [local_path(name).absolute().name for name in names]
+    numbered = (short if last.count(short) == 1 else f"{short} ({number})" for number, short in enumerate(last, 1))
+    return dict(zip(names, numbered, strict=True))
+
+
+def public_comparison(comparison: Comparison) -> Comparison:
+    names = short_names([each["checkpoint"] for each in comparison["candidates"]])
+    candidates: list[Candidate] = [
+        {**public_evaluation(each), "checkpoint": names[each["checkpoint"]]} for each in comparison["candidates"]
+    ]
+    pairs: list[Pair] = [
+        {
+            **pair,
+            "first": names[pair["first"]],
+            "second": names[pair["second"]],
+            "differences": [{**each, "better": names.get(each["better"] or "")} for each in pair["differences"]],
+        }
+        for pair in comparison["pairs"]
+    ]
+    return {
+        **comparison,
+        "reference": candidates[0]["reference"] or LOCAL_MODEL,
+        "data": candidates[0]["data"],
+        "candidates": candidates,
+        "pairs": pairs,
+        "best": names.get(comparison["best"] or ""),
+        "verdict": verdict(candidates, pairs),
+        "failures": gate_failures(candidates),
+        "notes": [f"{each['checkpoint']}: {note}" for each in candidates for note in each["notes"]],
+    }
