@@ -104,6 +104,8 @@ def serving(line, npu=REBEL, env=None):
                 time.sleep(0.3)
             yield url
         finally:
+            log.seek(0)
+            print("".join(line for line in log if "ERROR" in line)[-9000:])  # which pytest shows if the test fails
             if server.poll() is None:
                 for process in [*server.children(recursive=True), server]:
                     process.kill()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from draw_pictures import drawn_chats
 from PIL import Image
 from support import CORPUS, TEXT, contents
 from tiny_processors import PROCESSORS, with_processor
@@ -19,7 +20,6 @@ from tiny_vision import IMAGE, tiny_vision, vision_logits
 import rbln_quant
 from rbln_quant.data import records
 from rbln_quant.data.calibration_set import load_samples
-from rbln_quant.data.drawing import drawn_chats
 from rbln_quant.data.image_files import decoded_image
 from rbln_quant.data.locating import locate
 from rbln_quant.data.processor import load_processor, pictured_prompt
@@ -321,3 +321,9 @@ def test_generate_keeps_a_prompt_that_the_template_takes_only_as_parts():
     expected = processed(load_processor(source("llava")), chat()[:1], add_generation_prompt=True)["input_ids"]
     result = rbln_quant.generate(with_processor("llava"), prompt=QUESTION, chat=True, max_new_tokens=1)
     assert result["prompt_tokens"] == expected.shape[1]
+
+
+def test_a_float_picture_is_refused(tmp_path):
+    Image.new("F", (32, 32), 0.5).save(tmp_path / "a.tiff")
+    with pytest.raises(rbln_quant.RblnQuantError, match="floats"):
+        decoded_image(tmp_path / "a.tiff", "a row")

@@ -9,11 +9,8 @@ import datasets
 import pyarrow.parquet
 import pytest
 import warm
+from data_reading import read_records
 from support import CORPUS, TEXT
-
-from rbln_quant.data.locating import locate
-from rbln_quant.data.records import held_records, runs
-from rbln_quant.options.groups import HubOptions
 
 PROSE = TEXT.read_text()
 ROWS = 17_000
@@ -70,15 +67,12 @@ def write(path, texts):
 )
 def test_whole_rows_come_from_every_part_of_the_data(name, tmp_path):
     write(tmp_path / name, [row(number) for number in range(ROWS)])
-    located = locate(str(tmp_path / name), None, HubOptions())
-    assert held_records(located) is None
-    found = list(runs(located, count=16, characters=4000))
-    numbers = [int(re.search(r"#(\d+)#", run[0].value)[1]) for run in found]
-    assert len(numbers) == 16
-    assert all(-0.2 < number * 16 / ROWS - index < 0.8 for index, number in enumerate(numbers)), numbers
+    texts = [record.value for record in read_records(str(tmp_path / name))]
+    numbers = [int(re.search(r"#(\d+)#", text)[1]) for text in texts]
+    assert len(numbers) >= 16 and sum(map(len, texts)) < 200_000
+    assert all(abs(number / ROWS - index / len(numbers)) < 0.06 for index, number in enumerate(numbers)), numbers
     if not name.endswith(".txt"):
-        for first, run in zip(numbers, found, strict=True):
-            assert [record.value for record in run] == [row(first + step) for step in range(len(run))]
+        assert texts == list(map(row, numbers))
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", '"a"\n"{}"\n'), ("a.json", '["{}"]'), ("a.csv", "text\n{}")])
@@ -121,7 +115,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     try:
         for path, (head, megabyte, tail) in zip(files, forms.values(), strict=True):
             with path.open("wb") as file:
-                file.writelines([head.encode(), *[megabyte.encode()] * 256, tail.encode()])
+                file.writelines([head.encode(), *[megabyte.encode()] * 220, tail.encode()])
         result = warm.run("-c", MEASURE, CORPUS / "fbgemm-fp8", TEXT, *files)
     finally:
         for path in files:

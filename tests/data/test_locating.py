@@ -19,7 +19,7 @@ TRAIN = ["first row", "second row"]
 
 def read(data, **hub):
     located = locate(str(data), None, HubOptions(**hub))
-    return [record.value for record in held_records(located).records], located.notes
+    return [record.value for record in held_records(located, length=64, count=16).records], located.notes
 
 
 def write(path, texts):

@@ -7,11 +7,11 @@ import shutil
 
 import pyarrow.parquet
 import pytest
+from data_reading import read_records
 from support import CORPUS, TEXT, edited, read_json, shards
 
 import rbln_quant
 from rbln_quant.data.calibration_set import load_samples
-from rbln_quant.data.records import read_records
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import CalibrationOptions
@@ -78,6 +78,9 @@ def test_another_column_can_be_named(tmp_path):
     ("name", "data", "cause"),
     [
         ("a.csv", b"question,answer\nwhy,because\n", "--data-column"),
+        ("a.csv", b"id,source,body\n1,text,Hello there\n2,web,More words\n", "--data-column"),
+        ("a.csv", b"messages\n\"[{'role': 'user', 'content': 'hi'}]\"\n", "not valid JSON"),
+        ("a.jsonl", b"""{"messages": "[{'role': 'user', 'content': 'hi'}]"}""", "Python's repr"),
         ("a.csv", b"text,Text\na,b\n", "ambiguous"),
         ("a.csv", b"text\none, unquoted\n", "line 2"),
         ("a.csv", b'text\n"never closed\n', "not valid CSV"),
@@ -89,7 +92,7 @@ def test_another_column_can_be_named(tmp_path):
         ("a.jsonl", b'{"input_ids": [1, 9999]}', "token ids"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "hi"}]}', "chat template"),
         ("a.txt", "한글".encode("cp949"), "UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
+        ("a.txt", b"text\0\0\1", "binary"),
         ("a.txt", b"hello", "too little"),
         ("a.txt", b"", "too little"),
         ("a.parquet", b"nonsense", "Parquet"),

@@ -25,7 +25,7 @@ import rbln_quant
 from rbln_quant.data.tokenizer import load_tokenizer
 from rbln_quant.errors import RblnQuantError, UsageError
 from rbln_quant.evaluation import task_files
-from rbln_quant.evaluation.tasks import _marks, load_tasks, run_tasks
+from rbln_quant.evaluation.tasks import load_tasks, run_tasks
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.options.groups import HubOptions
 from rbln_quant.options.tasks import TaskOptions
@@ -55,7 +55,7 @@ def folder(tmp_path, monkeypatch):
     few = ("arc", "humaneval", "chartqa", "score/math")
     files = staticmethod(lambda root: [file for name in few for file in sorted((root / name).glob("*.yaml"))])
     monkeypatch.setattr(TaskIndex, "_iter_yaml_files", files)
-    task_files._index.cache_clear()
+    task_files._manager.cache_clear()
     draw = random.Random(0)
     with (tmp_path / "rows.jsonl").open("w") as file:
         for _ in range(12):
@@ -80,7 +80,7 @@ def run(tasks, checkpoint):
 
 
 def responses(tasks, name):
-    return [request.resps[0] for part in tasks.parts[name] for question in part.questions for request in question]
+    return [request.resps[0] for part in tasks.parts[name] for request in part.task.instances]
 
 
 def likelihoods(pairs):
@@ -230,7 +230,7 @@ def test_a_task_of_the_harness_loads_by_its_name_or_its_tag(monkeypatch):
 
 
 def responses_wanted(tasks, name):
-    return [request.args for request in tasks.parts[name][0].questions[0]]
+    return [request.args for request in tasks.parts[name][0].task.instances if request.doc_id == 0]
 
 
 def test_long_questions_lose_their_start_with_a_warning(folder, llama, source, caplog):
@@ -243,7 +243,7 @@ def test_long_questions_lose_their_start_with_a_warning(folder, llama, source, c
     assert 0 < cut_by_them < 12 and f"{cut_by_them} of the 12 questions of choice do not fit" in caplog.text
 
     long_answers = WRITING | {"generation_kwargs": {"until": ["."], "max_gen_toks": 24}}
-    with pytest.raises(RblnQuantError, match="may take 24 tokens, and the model has only 24 positions"):
+    with pytest.raises(RblnQuantError, match="writing failed on"):
         run(loaded(written(folder, long_answers)), source)
 
 
@@ -348,7 +348,7 @@ def test_two_tasks_of_one_name_are_refused(folder):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lm_eval.tasks._factory", None)
+    monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
     with pytest.raises(RblnQuantError, match=r"pip install '.\[tasks\]'"):
         loaded("arc_easy")
 
@@ -378,9 +378,11 @@ def test_the_benchmarks_task_files_mark_answers(folder):
     tasks = loaded(folder / "lambada.yaml", folder / "gsm8k.yaml", samples=3)
     assert responses_wanted(tasks, "lambada_1000") == [("One.\n\nTwo and", " three")]
     (part,) = tasks.parts["gsm8k_500"]
-    for (request,), answer in zip(part.questions, ["1 * 1000 is $1,000.", "2000 or 5", "#### 3000.0"], strict=True):
+    for request, answer in zip(part.task.instances, ["1 * 1000 is $1,000.", "2000 or 5", "#### 3000.0"], strict=True):
         request.resps = [answer]
-    assert _marks(part) == ("exact_match,last-number", [1, 0, 1])
+    part.task.apply_filters()
+    marks = [part.task.process_results(each.doc, [each.filtered_resps["last-number"]]) for each in part.task.instances]
+    assert [mark["exact_match"] for mark in marks] == [1, 0, 1]
 
 
 def test_evaluate_and_compare_report_both_accuracies(folder, llama, out, cli):

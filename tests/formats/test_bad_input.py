@@ -177,3 +177,16 @@ def test_no_config_value_causes_a_traceback(name, source, cli):
 def test_settings_that_the_sdk_would_mishandle(settings):
     with pytest.raises(rbln_quant.UsageError):
         rbln_quant.QuantizationConfig.from_dict(settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"extra": json.loads('{"a":' * 600 + "1" + "}" * 600)}, "nested"),
+        ({"model_type": "qwen3_moe", "num_hidden_layers": 10_000, "num_experts": 10_000}, "linears"),
+    ],
+)
+def test_a_config_past_the_limits(settings, phrase, tmp_path, cli):
+    (tmp_path / "config.json").write_text(json.dumps(read_json(CORPUS / "base-llama" / "config.json") | settings))
+    result = cli("plan", tmp_path, "--npu", "RBLN-CR03")
+    assert result.exit_code == 1 and phrase in result.stderr and "limit" in result.stderr

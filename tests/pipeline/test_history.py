@@ -142,4 +142,4 @@ def test_a_damaged_history_is_refused_before_the_work(refused, tmp_path):
     rbln_quant.convert(CORPUS / "ct-fp8-kv", "a")
     path = tmp_path / "a" / "rbln_quant.json"
     path.write_text(json.dumps(read_json(path) | {"history": [{"command": "convert"}]}))
-    refused(["convert", "a"], "is missing", "remove its rbln_quant.json")
+    refused(["convert", "a"], "history[0]", "remove its rbln_quant.json")

@@ -75,9 +75,9 @@ def test_the_card_has_the_interval_the_tasks_and_the_images(folder):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda saved: saved.pop("pairs"), "pairs is missing"),
-        (lambda saved: saved["candidates"][1].update(kl="0.1"), "candidates[1].kl is not a number"),
-        (lambda saved: saved["candidates"][1].update(kl=float("nan")), "candidates[1].kl is not a number"),
+        (lambda saved: saved.pop("pairs"), "pairs"),
+        (lambda saved: saved["candidates"][1].update(kl="0.1"), "candidates[1].kl"),
+        (lambda saved: saved["candidates"][1].update(kl=float("nan")), "kl is not a number"),
         (lambda saved: saved["candidates"][1].update(kl_interval=[0.2]), "not an interval"),
         (lambda saved: saved["candidates"].pop(), "other is not among its candidates"),
         (lambda saved: saved["candidates"][0]["quantization"].update(weights="int4"), "written again"),

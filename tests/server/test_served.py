@@ -49,7 +49,8 @@ def test_a_compiled_folder(source, cli):
 def test_the_native_path_in_bfloat16_with_an_fp8_cache(source, cli):
     line = written(cli, "quantize", source, "--weights", "int8", "--kv-cache", "fp8", "--samples", 4, "--seq-len", 64)
     rbln_quant.quantize(source, "other", weights="int4", effort="fast", kv_cache="fp8", samples=4, seq_len=64)
-    with vllm_server.serving(f"{line} --dtype bfloat16 --max-num-seqs 4") as url:
+    # A prompt that comes again has its cache copied by the compiled runtime, which the stand-in lacks.
+    with vllm_server.serving(f"{line} --dtype bfloat16 --max-num-seqs 4 --no-enable-prefix-caching") as url:
         found = verified(cli, "out", url)
         assert found["passed"] and found["agreement"]["all"]["gap"] > 1e-3, found
         assert not verified(cli, "other", url)["passed"]

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import RblnQuantError
 from ..formats.files import local_path
 from ..options.groups import HubOptions
-from .streams import Cursor, Rows
+from .readers import Rows
 
 HUB_FORM = "The form is hf:OWNER/NAME[:SUBSET[:SPLIT]]."
 _BATCH_ROWS = 32
@@ -40,47 +40,20 @@ def _as_written(row: dict[str, Any]) -> dict[str, Any]:
     return {name: _without_nulls(value) for name, value in row.items()}
 
 
-def _batch_rows(batch: Any, cursor: Cursor, *, span: tuple[float, float], before: int, path: Path) -> Rows:
-    """The rows are taken to lie evenly over `span`, in bytes of the file."""
-    start, end = span
-    for index in range(batch.num_rows):
-        if cursor.offset > end:
-            return
-        if start + (end - start) * (index + 1) / batch.num_rows >= cursor.offset:
-            yield f"{path}, row {before + index + 1}", _as_written(batch.slice(index, 1).to_pylist()[0])
-
-
-def parquet_rows(path: Path, cursor: Cursor) -> Rows:
-    pyarrow = _imported("pyarrow", f"{path} is Parquet")
-    parquet = _imported("pyarrow.parquet", f"{path} is Parquet")
-    try:
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            row_bytes, group_end = path.stat().st_size / max(1, file.metadata.num_rows), 0
-            for group in range(file.num_row_groups):
-                before = group_end
-                group_end += file.metadata.row_group(group).num_rows
-                for batch in file.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
-                    if cursor.offset > group_end * row_bytes:
-                        break
-                    span = (before * row_bytes, (before + batch.num_rows) * row_bytes)
-                    yield from _batch_rows(batch, cursor, span=span, before=before, path=path)
-                    before += batch.num_rows
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise RblnQuantError(f"{path} is not valid Parquet ({error}). Export it again.") from None
-
-
-def arrow_rows(path: Path, cursor: Cursor) -> Rows:
-    """The stream format, which `save_to_disk` writes."""
-    pyarrow = _imported("pyarrow", f"{path} is an Arrow file")
+def arrow_rows(path: Path) -> Rows:
+    """Of a Parquet file, or of the Arrow stream that `save_to_disk` writes."""
+    kind = "Parquet" if path.suffix.lower() == ".parquet" else "an Arrow stream"
+    pyarrow, parquet = (_imported(name, f"{path} is {kind}") for name in ("pyarrow", "pyarrow.parquet"))
     try:
         with pyarrow.OSFile(str(path)) as file:
-            start, before = 0, 0
-            for batch in pyarrow.ipc.open_stream(file):
-                end = file.tell()
-                yield from _batch_rows(batch, cursor, span=(start, end), before=before, path=path)
-                start, before = end, before + batch.num_rows
+            if kind == "Parquet":
+                batches = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(_BATCH_ROWS)
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", _as_written(row)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise RblnQuantError(f"{path} is not a valid Arrow stream ({error}). Save the data set again.") from None
+        raise RblnQuantError(f"{path} is not valid as {kind} ({error}). Export it again.") from None
 
 
 @contextmanager

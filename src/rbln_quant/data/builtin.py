@@ -47,3 +47,12 @@ def scoring_records(tokenizer: Any) -> list[Record]:
     """Scoring adds nothing between records, so a text ends with its own blank line."""
     records = _records("scoring.txt", tokenizer)
     return [replace(each, value=f"{each.value}\n\n") if each.kind == "text" else each for each in records]
+
+
+def picture_chats() -> list[Chat]:
+    """Drawn by tools/draw_pictures.py, with every kind in turn, so that even a few differ widely."""
+    folder, chats = resources.files(__package__) / "pictures", []
+    for row in map(json.loads, (folder / "chats.jsonl").read_text("utf-8").splitlines()):
+        question = [{"type": "image", "image": (folder / row["image"]).read_bytes()}, row["question"]]
+        chats.append(Chat([{"role": "user", "content": question}, {"role": "assistant", "content": row["answer"]}]))
+    return chats

@@ -9,19 +9,20 @@ from ..formats.describe import Source
 from ..notes import Note
 from ..options.groups import DEFAULT_SEQ_LEN, CalibrationOptions, HubOptions
 from ..results import MIXED_WITH
-from .builtin import calibration_records
-from .chats import Chat, UnusableChat
+from .builtin import calibration_records, picture_chats
+from .chats import UnusableChat
 from .columns import Record
 from .encoding import Encoder
 from .locating import Located, locate
 from .overlap import BUILT_IN
 from .processor import ImageEncoder
-from .records import held_records, runs, text_length
+from .readers import SMALL
+from .records import CHARACTERS_PER_TOKEN, held_records, text_length
 from .tokenizer import load_tokenizer, opening
 from .variety import check_variety
-from .windows import CHARACTERS_PER_TOKEN, RUN_CHARACTERS_PER_TOKEN, Samples, cut, spread, within_budget
+from .windows import Samples, cut, spread, within_budget
 
-BUILTIN_PICTURES = 16  # drawn for a model that sees images, beside the built-in text
+BUILTIN_PICTURES = 16  # for a model that sees images, beside the built-in text
 # By effort: tokens for each input of the widest linear, and the fewest and most samples.
 _BUDGETS = {"fast": (0, 32, 32), "balanced": (16, 32, 128), "best": (64, 128, 512)}
 _FEWEST_TOKENS = 32
@@ -33,17 +34,11 @@ def default_samples(widest: int, effort: str) -> int:
     return min(most, max(fewest, math.ceil(per_input * widest / DEFAULT_SEQ_LEN)))
 
 
-def _with_drawn_pictures(samples: Samples, source: Source, *, length: int, count: int) -> Samples:
+def _with_builtin_pictures(samples: Samples, source: Source, *, length: int, count: int) -> Samples:
     """The text alone will do, where the pictures cannot be had."""
     try:
         encoder = ImageEncoder(source, cheap=True)
-        from .drawing import drawn_chats  # which imports Pillow
-
-        pictured = []
-        for image, question, answer in drawn_chats(count, seed=0):
-            asked = {"role": "user", "content": [{"type": "image", "image": image}, question]}
-            chat = Chat([asked, {"role": "assistant", "content": answer}])
-            pictured.append(encoder.chat(chat, "a built-in picture", length))
+        pictured = [encoder.chat(chat, "a built-in picture", length) for chat in picture_chats()[:count]]
     except RblnQuantError as error:
         cause = str(error)
     except UnusableChat as error:
@@ -69,19 +64,8 @@ def _sequences(records: list[Record], encoder: Encoder, *, length: int, count: i
     others = [record for record in records if record.kind != "text"]
     chosen = spread(others, count * length // 8 + 1)
     for record in chosen:
-        sequences += cut(encoder.ids(record), length, bos)
+        sequences += cut(encoder.ids(record, SMALL), length, bos)
     return sequences, complete and len(chosen) == len(others)
-
-
-def _run_sequences(run: list[Record], encoder: Encoder, length: int) -> list[list[int]]:
-    bos, limit = opening(encoder.tokenizer), length * CHARACTERS_PER_TOKEN
-    sequences = cut(encoder.ids(Record("text", _joined_text(run), ""), limit), length, bos)
-    if len(sequences) > 1 and len(sequences[-1]) < length:
-        sequences.pop()
-    for record in run:
-        if record.kind != "text":
-            sequences += cut(encoder.ids(record, limit), length, bos)
-    return sequences
 
 
 def _calibration_tokenizer(source: Source, records: list[Record] | None) -> Any:
@@ -111,29 +95,13 @@ def _pictured_share(chats: int, text_windows: float, count: int) -> int:
 def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
     """The text sequences to choose from, and the chosen chats with images."""
     origin = located.name if located else BUILT_IN
-    held = held_records(located) if located else None
-    encoder = Encoder(None, origin, source)
-    if located and not held:
-        sequences, chats, found, characters = list[list[int]](), list[Record](), 0, 0
-        for run in runs(located, count=count, characters=length * RUN_CHARACTERS_PER_TOKEN):
-            if encoder.tokenizer is None and (not sequences or any(record.kind != "input_ids" for record in run)):
-                encoder.tokenizer = _calibration_tokenizer(source, run)
-            _check_ids(run, source.architecture.vocabulary)
-            texts, pictured = encoder.separated(run)
-            sequences += _run_sequences(texts, encoder, length)
-            chats += pictured
-            characters += sum(map(text_length, texts))
-            found += 1
-        exhausted = found < count
-    else:
-        records = held.records if held else None
-        encoder.tokenizer = _calibration_tokenizer(source, records)
-        records = calibration_records(encoder.tokenizer) if records is None else records
-        _check_ids(records, source.architecture.vocabulary)
-        texts, chats = encoder.separated(records)
-        sequences, exhausted = _sequences(texts, encoder, length=length, count=count)
-        characters = sum(map(text_length, texts))
-        exhausted = exhausted and (not held or held.complete)
+    held = held_records(located, length=length, count=count) if located else None
+    encoder = Encoder(_calibration_tokenizer(source, held.records if held else None), origin, source)
+    records = held.records if held else calibration_records(encoder.tokenizer)
+    _check_ids(records, source.architecture.vocabulary)
+    texts, chats = encoder.separated(records)
+    sequences, exhausted = _sequences(texts, encoder, length=length, count=count)
+    characters, exhausted = sum(map(text_length, texts)), exhausted and (not held or held.complete)
     text_windows = characters / (length * _USUAL_CHARACTERS_PER_TOKEN) if sequences else 0
     chosen = spread(chats, _pictured_share(len(chats), text_windows, count))
     encoded = encoder.pictured(chosen, length)
@@ -198,5 +166,5 @@ def load_samples(source: Source, options: CalibrationOptions, effort: str, *, hu
     if samples.count < (options.samples or 1) and not more_chats:
         raise _too_little(samples, length=length, count=count, way_out=f"lower --samples to {samples.count}")
     if None in data and source.architecture.sees_images and BUILTIN_PICTURES:
-        return _with_drawn_pictures(samples, source, length=length, count=min(count, BUILTIN_PICTURES))
+        return _with_builtin_pictures(samples, source, length=length, count=min(count, BUILTIN_PICTURES))
     return samples

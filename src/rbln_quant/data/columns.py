@@ -12,6 +12,7 @@ from ..errors import RblnQuantError, some
 from .chats import CHAT_COLUMNS, PAIRS, chat_of, decoded, messages_of, paired_messages, plain
 from .image_chats import column_images
 
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.IGNORECASE)
 KINDS = ("text", "messages", "input_ids")
 
 
@@ -83,7 +84,11 @@ def _chosen_record(row: Any, column: str | None, where: str) -> Record | None:
 
 
 def _record(value: Any, row: dict[str, Any], *, name: str, where: str) -> Record | None:
-    if name in ("messages", *CHAT_COLUMNS):
+    if (
+        name != "text"
+        and isinstance(value, str)
+        and (name in ("messages", *CHAT_COLUMNS) or _CHAT_AS_TEXT.match(value))
+    ):
         value = decoded(value)
     if value is None or value in ([], {}) or (isinstance(value, str) and not value.strip()):
         return None
@@ -91,6 +96,11 @@ def _record(value: Any, row: dict[str, Any], *, name: str, where: str) -> Record
     if re.search(r"[\ud800-\udfff]", spelled(row if row and is_chat else value)):
         raise RblnQuantError(
             f"{where} has half of a surrogate pair, as a text cut inside an emoji does. Fix or remove it."
+        )
+    if isinstance(value, str) and name != "text" and _CHAT_AS_TEXT.match(value):
+        raise RblnQuantError(
+            f"{where} holds a chat that is not valid JSON, such as Python's repr, which pandas writes. "
+            "Save that column with json.dumps, or the table with to_json."
         )
     if isinstance(value, str):
         return Record("text", value.replace("\r\n", "\n"), where)

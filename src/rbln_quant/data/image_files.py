@@ -64,6 +64,8 @@ def _as_rgb(image: Any) -> Any:
     from PIL import Image, ImageOps
 
     ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F" or (image.mode == "I" and image.getextrema()[1] > 65535):
+        raise ValueError("its pixels are floats or 32-bit numbers, whose range is not known; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = image.convert("I").point(lambda value: value / 257).convert("L")
     if image.has_transparency_data:  # as a page shows it: the colour under a clear pixel is arbitrary

@@ -10,11 +10,9 @@ from ..errors import RblnQuantError, some
 from ..formats.files import local_path
 from ..notes import Note
 from ..options.groups import HubOptions
-from .arrow_files import HUB_FORM, arrow_rows, missing_extra, parquet_rows
+from .arrow_files import HUB_FORM, arrow_rows, missing_extra
 from .columns import record_of
-from .csv_files import csv_rows
-from .json_files import json_rows
-from .streams import Cursor, Rows, text_rows
+from .readers import Rows, csv_rows, json_rows, text_rows
 
 _TEXT = (".txt", ".md")
 SUFFIXES = (*_TEXT, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
@@ -35,18 +33,17 @@ class Located:
     verbatim: bool = False  # plain text keeps its blank lines
     notes: tuple[Note, ...] = ()
 
-    def rows(self, path: Path, cursor: Cursor) -> Rows:
+    def rows(self, path: Path, piece: int) -> Rows:
+        """`piece` is for a large plain text."""
         match path.suffix.lower():
             case ".json" | ".jsonl" | ".ndjson":
-                return json_rows(path, self.column, cursor)
+                return json_rows(path, self.column)
             case ".csv" | ".tsv":
-                return csv_rows(path, self.column, cursor)
-            case ".parquet":
-                return parquet_rows(path, cursor)
-            case ".arrow":
-                return arrow_rows(path, cursor)
+                return csv_rows(path, self.column)
+            case ".parquet" | ".arrow":
+                return arrow_rows(path)
             case _:
-                return text_rows(path, cursor, verbatim=self.verbatim)
+                return text_rows(path, piece=piece, verbatim=self.verbatim)
 
 
 def _split(file: Path) -> str | None:
@@ -118,7 +115,7 @@ def check_data(data: str, column: str | None, hub: HubOptions, *, scoring: bool 
     """Refuse data that is absent, of an unknown kind, or whose first row cannot be read. Makes no request."""
     located = locate(data, column, hub, scoring=scoring)
     if located.files:
-        for where, row in itertools.islice(located.rows(located.files[0], Cursor(piece=1024)), 1):
+        for where, row in itertools.islice(located.rows(located.files[0], piece=1024), 1):
             record_of(row, column, where)
     elif not importlib.util.find_spec("datasets"):
         raise missing_extra(f"{data} is a Hub data set")

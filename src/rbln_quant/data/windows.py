@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,14 +20,13 @@ from .encoding import Encoder
 from .locating import Located
 from .overlap import BUILT_IN, sketch
 from .pictured import Pictured
-from .records import Held, held_records, runs
+from .readers import SMALL
+from .records import CHARACTERS_PER_TOKEN, Held, held_records, text_length
 from .tokenizer import load_tokenizer, opened, opening
 
 T = TypeVar("T")
 
 BATCH_TOKENS = 2048
-CHARACTERS_PER_TOKEN = 64  # of the budget: larger corpora are thinned to this before they are tokenized
-RUN_CHARACTERS_PER_TOKEN = 16  # of one window: what is read at each place in large data
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -102,9 +101,7 @@ def within_budget(sequences: list[list[int]], *, length: int, count: int) -> lis
     return spread(sequences, max(count, count * length * len(sequences) // max(1, sum(map(len, sequences)))))
 
 
-def _windows_of(
-    records: list[Record], encoder: Encoder, *, length: int, limit: int | None
-) -> tuple[list[list[int]], int]:
+def _windows_of(records: list[Record], encoder: Encoder, length: int, limit: int | None) -> tuple[list[list[int]], int]:
     """Texts are joined and cut into whole windows, and a chat stands by itself. Also returns the tokens left over."""
     start = opening(encoder.tokenizer)
     joined = [token for record in records if record.kind != "messages" for token in encoder.ids(record, limit)]
@@ -120,24 +117,14 @@ def scoring_windows(
     located: Located | None, tokenizer: Any, *, length: int, count: int, source: Source | None = None
 ) -> Samples:
     """`count` windows' worth of the data, and up to `count` chats with images. None stands for the built-in text."""
-    name, held = (located.name, held_records(located)) if located else (BUILT_IN, Held(scoring_records(tokenizer)))
+    name = located.name if located else BUILT_IN
+    held = held_records(located, length=length, count=count) if located else Held(scoring_records(tokenizer))
+    if tokenizer is None and source and any(record.kind != "input_ids" for record in held.records):
+        load_tokenizer(source, ", or give --data with input_ids")  # which says what is wrong
     encoder = Encoder(tokenizer, name, source)
-    groups: Iterable[list[Record]]
-    if held is None:
-        assert located
-        groups = runs(located, count=count, characters=length * RUN_CHARACTERS_PER_TOKEN)
-        limit = length * CHARACTERS_PER_TOKEN
-    else:
-        groups, limit = [held.records], None
-    windows, chats, tokens = [], [], 0
-    for group in groups:
-        if tokenizer is None and source and any(record.kind != "input_ids" for record in group):
-            load_tokenizer(source, ", or give --data with input_ids")  # which says what is wrong
-        texts, with_images = encoder.separated(group)
-        chats += with_images
-        found, left_over = _windows_of(texts, encoder, length=length, limit=limit)
-        windows += found
-        tokens += left_over
+    texts, chats = encoder.separated(held.records)
+    is_large = not held.complete or sum(map(text_length, texts)) > SMALL
+    windows, tokens = _windows_of(texts, encoder, length, limit=length * CHARACTERS_PER_TOKEN if is_large else None)
     pictured = encoder.pictured(spread(chats, count), length)
     notes = (located.notes if located else ()) + encoder.notes()
     if tokens and (pictured or windows) and all(len(window) < length for window in windows):
@@ -148,5 +135,5 @@ def scoring_windows(
             f"{name} is too little text: {tokens} tokens, for windows of {length}. Give more with --data{way_out}."
         )
     chosen = within_budget(windows, length=length, count=count)
-    exhausted = held is not None and held.complete and len(chosen) == len(windows) and len(chats) <= count
+    exhausted = held.complete and len(chosen) == len(windows) and len(chats) <= count
     return Samples(name, chosen, exhausted=exhausted, notes=notes, pictured=pictured)

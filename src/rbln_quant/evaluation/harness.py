@@ -2,30 +2,32 @@
 
 import importlib
 import logging
+import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from functools import partial
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
 import torch
 from jinja2 import StrictUndefined
 from jinja2.sandbox import SandboxedEnvironment
-from tqdm import tqdm
 
 from ..errors import RblnQuantError
 from ..formats.files import local_path
 from ..options.groups import HubOptions
+from ..progress import log
 
-PYTHON_SEED, SEED = 0, 1234  # the harness's own defaults
+SEED = 1234  # the harness's own default
 _WAY_OUT = "Install the extra for it: pip install '.[tasks]' in a clone of rbln-quant."
 
 
 def require_harness() -> None:
     try:
-        for module in ("lm_eval.tasks._factory", "lm_eval.models.huggingface"):
+        for module in ("lm_eval.tasks", "lm_eval.models.huggingface"):
             importlib.import_module(module)
         import datasets
     except ImportError as error:
@@ -35,22 +37,12 @@ def require_harness() -> None:
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-@contextmanager
 def _seeded() -> Iterator[None]:
     """Some tasks shuffle their choices or sample their answers, with the global generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(gpus):
-        random.seed(PYTHON_SEED)
+        random.seed(0)
         np.random.seed(SEED)
         torch.manual_seed(SEED)
         try:
@@ -64,7 +56,6 @@ def _seeded() -> Iterator[None]:
 def contained(hub: HubOptions) -> Iterator[None]:
     """The harness has no arguments for these settings, so its modules' own are changed for a while."""
     import datasets
-    import lm_eval.api.task
     import lm_eval.utils
 
     # In the harness's own environment, a template can reach all of Python.
@@ -72,7 +63,6 @@ def contained(hub: HubOptions) -> Iterator[None]:
     sandbox.filters.update(lm_eval.utils.env.filters)
     settings = [
         (lm_eval.utils, "env", sandbox),
-        (lm_eval.api.task, "tqdm", partial(tqdm, disable=True)),
         (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),  # a request, even for a local file
     ]
     if hub.cache_dir:
@@ -82,10 +72,9 @@ def contained(hub: HubOptions) -> Iterator[None]:
 
     with ExitStack() as stack:
         for setting in settings:
-            stack.enter_context(_replaced(*setting))
-        if not datasets.are_progress_bars_disabled():
-            datasets.disable_progress_bars()
-            stack.callback(datasets.enable_progress_bars)
+            stack.enter_context(mock.patch.object(*setting))
+        if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):  # its bars cannot be switched off
+            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
         # It warns of being given a loaded model, and of each long question, which we count instead.
         model_log = logging.getLogger("lm_eval.models.huggingface")
         stack.callback(model_log.setLevel, model_log.level)

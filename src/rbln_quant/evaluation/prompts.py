@@ -6,7 +6,7 @@ import random
 from ..data.chats import UnusableChat, text_of, usual_role
 from ..data.columns import Record
 from ..data.locating import locate
-from ..data.records import held_records, runs
+from ..data.records import held_records
 from ..errors import RblnQuantError
 from ..options.groups import HubOptions
 from ..results import Answer, Settings
@@ -58,9 +58,7 @@ def _prompt(record: Record) -> Prompt:
 
 def own_prompts(data: str, column: str | None, hub: HubOptions) -> list[Prompt]:
     """Evenly spaced records. Each line of a plain text is one."""
-    located = locate(data, column, hub)
-    held = held_records(located)
-    records = held.records if held else [run[0] for run in runs(located, count=MOST_PROMPTS, characters=1)]
+    records = held_records(locate(data, column, hub), length=_MOST_CHARACTERS, count=MOST_PROMPTS).records
     if len(records) == 1 and records[0].kind == "text":
         records = [Record("text", line, data) for line in records[0].value.splitlines() if line.strip()]
     if not records:

@@ -8,8 +8,8 @@ from typing import cast
 from ..errors import RblnQuantError
 from ..families import Architecture
 from ..formats.companions import has_chat_template
+from ..formats.manifest import validation_error
 from ..formats.repository import Folder
-from ..formats.typed_json import misfit
 from ..options.groups import HubOptions
 from ..options.verifying import VerifyOptions
 from ..progress import log
@@ -98,7 +98,7 @@ def _fault(recording: Recording) -> str | None:
 
 def read_recording(path: Path, architecture: Architecture, name: str) -> Recording:
     recording = cast(Recording, Folder(path.parent, str(path.parent)).json(path.name))
-    if fault := misfit(recording, Recording) or _fault(recording):
+    if fault := validation_error(recording, Recording) or _fault(recording):
         raise RblnQuantError(f"{path} is not what `rbln-quant verify --record` saves: {fault}. Record it again.")
     _check_vocabulary(recording["answers"], architecture, name)
     return recording

@@ -34,11 +34,15 @@ _Loader.add_constructor("!function", _refuse_function)
 
 
 @cache
-def _index() -> dict[str, Any]:
-    """The harness's own tasks, groups and tags. It reads some 14,000 files for this."""
+def _manager(*, with_defaults: bool) -> Any:
+    """For the harness's own tasks, groups and tags, it reads some 14,000 files."""
     from lm_eval.tasks import TaskManager
 
-    return TaskManager().task_index
+    return TaskManager(include_defaults=with_defaults)
+
+
+def _index() -> dict[str, Any]:
+    return _manager(with_defaults=True).task_index
 
 
 def _tables(value: Any) -> Iterator[Settings]:
@@ -155,21 +159,14 @@ def _check_runnable(name: str, configs: list[Settings]) -> None:
         raise RblnQuantError(f"The task {name} has images or sound, and only text is supported. Choose another task.")
 
 
-def build(name: str) -> Any:
-    """The harness's task, group or list of tasks, with its data set loaded."""
-    from lm_eval.tasks._factory import TaskFactory
-    from lm_eval.tasks._index import TaskIndex
-
-    if name.endswith(_SUFFIXES) or "/" in name:
-        config = _read(local_path(name).resolve())
-        if not isinstance(config.get("group") or config.get("task"), str):
-            raise RblnQuantError(f"{name} names no task. Give it a line such as `task: my_task`.")
-        entry = TaskIndex.entry_from_config(config)
-        if _stands_alone(config):
-            configs, index = [config, *_members(config)], {}
-        else:
-            configs, index = list(_configs(config)), _index()
-    else:
-        entry, configs, index = _entry(name), list(_named_configs(name)), _index()
-    _check_runnable(name, configs)  # importing such a task's helpers already runs code from the Hub
-    return TaskFactory().build(entry, registry=index)
+def load(name: str) -> Any:
+    """The harness's `tasks` and `groups` for it, with their data sets loaded."""
+    if not (name.endswith(_SUFFIXES) or "/" in name):
+        _check_runnable(name, list(_named_configs(name)))  # importing such a task's helpers already runs code
+        return _manager(with_defaults=True).load(name)
+    config = _read(local_path(name).resolve())
+    if not isinstance(config.get("group") or config.get("task"), str):
+        raise RblnQuantError(f"{name} names no task. Give it a line such as `task: my_task`.")
+    alone = _stands_alone(config)
+    _check_runnable(name, [config, *_members(config)] if alone else list(_configs(config)))
+    return _manager(with_defaults=not alone).load(config)

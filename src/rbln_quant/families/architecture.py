@@ -11,10 +11,11 @@ from . import refusals
 from .catalog import FAMILIES
 from .config import DecoderConfig, bad_setting
 from .rope import longrope_corrections, rope_contexts, rope_settings, tower_rope_settings
-from .spec import Adjustment, AttentionSpec, Equivalent, ModelSpec, Relabelling, Role
+from .spec import Adjustment, AttentionSpec, BlockSpec, Equivalent, ModelSpec, Relabelling, Role
 
 # They would run a checkpoint's code, or describe the process that saved it.
 _REMOVED_KEYS = ("auto_map", "_name_or_path", "_attn_implementation", "attn_implementation")
+_MOST_LINEARS = 250_000  # Kimi K2 has 70,000
 _TIED = "tie_word_embeddings"
 _RECOMPUTED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
@@ -74,7 +75,7 @@ class Architecture:
         self.vocabulary = self.config.vocabulary
         self.context, self.unscaled_context = rope_contexts(self.config)
         self.tied = bool(config.get(_TIED, spec.defaults.get(_TIED)) or settings.get(_TIED))
-        self.blocks = [spec.block(self.config, index) for index in range(self.config.layers)]
+        self.blocks = _blocks(spec, self.config)
 
     @property
     def attentions(self) -> list[AttentionSpec]:
@@ -216,6 +217,19 @@ class Architecture:
         if key := self.config_key:
             return config | {key: config[key] | decoder}
         return config | decoder
+
+
+def _blocks(spec: ModelSpec, config: DecoderConfig) -> list[BlockSpec]:
+    blocks, linears = [], 0
+    for index in range(config.layers):
+        blocks.append(spec.block(config, index))
+        linears += len(blocks[-1].linears)
+        if linears > _MOST_LINEARS:
+            raise RblnQuantError(
+                f"config.json describes more than {_MOST_LINEARS:,} linears, which is the limit. "
+                "Check its numbers of layers and experts."
+            )
+    return blocks
 
 
 def _without_removed_keys(config: Mapping[str, Any]) -> dict[str, Any]:

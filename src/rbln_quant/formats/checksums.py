@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 import xxhash
 
-from .files import Stamp, stamp
+from .files import Stamp, portable_stamp, stamp
 
 Piece = tuple[int, int, int]  # offset, size and checksum
 
@@ -24,7 +24,7 @@ _LARGEST_PAGE = 1 << 27
 
 class Receipt(TypedDict):
     checksum: str
-    mtime_ns: int
+    stamp: list[int]
 
 
 def digest(value: Any) -> str:
@@ -84,13 +84,11 @@ def checksums_in(folder: Path, *, known: Mapping[str, str]) -> dict[str, str]:
 
 def receipt_for(path: Path, pieces: list[Piece] | None = None) -> Receipt:
     """Without the checksums of its pieces, the file is read."""
-    return Receipt(
-        checksum=joined_checksum(pieces) if pieces else file_checksum(path), mtime_ns=path.stat().st_mtime_ns
-    )
+    return Receipt(checksum=joined_checksum(pieces) if pieces else file_checksum(path), stamp=portable_stamp(path))
 
 
 def is_intact(path: Path, receipt: Receipt, *, trust_mtime: bool = False) -> bool:
-    if trust_mtime and path.exists() and path.stat().st_mtime_ns == receipt["mtime_ns"]:
+    if trust_mtime and portable_stamp(path) == receipt["stamp"]:
         return True
     return file_checksum(path, receipt["checksum"]) == receipt["checksum"]
 

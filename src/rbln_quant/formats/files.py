@@ -20,6 +20,11 @@ def stamp(path: Path) -> Stamp | None:
     return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
+def portable_stamp(path: Path) -> list[int]:
+    """The part of a stamp that survives a rename, and is the same on each machine's copy."""
+    return list((stamp(path) or ())[:2])
+
+
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Expand `~` as a shell does: `./~x` and `~nosuchuser` are plain names."""
     return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .checkpoint import CONFIG
 from .checksums import read_sealed, sealed
-from .files import sync, write_whole
+from .files import portable_stamp, sync, write_whole
 from .manifest import MANIFEST
 
 MOVES, REPLACED = "moves.work", "replaced.work"
@@ -17,18 +17,11 @@ def _in_arrival_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: (_LAST.index(path.name) if path.name in _LAST else -1, path.name))
 
 
-def _identity(path: Path) -> list[int] | None:
-    if not os.path.lexists(path):
-        return None
-    status = path.lstat()
-    return [] if path.is_dir() else [status.st_size, status.st_mtime_ns]
-
-
 def fill(output: Path, folder: Path, *, old: list[Path], root: Path) -> None:
     """Replace the entries `old` of `output` with those of `folder`, which lies below the work folder `root`."""
     new = _in_arrival_order(folder.iterdir())
     (root / REPLACED).mkdir()
-    moves = {"folder": str(folder.relative_to(root)), "files": {path.name: _identity(path) for path in new}}
+    moves = {"folder": str(folder.relative_to(root)), "files": {path.name: portable_stamp(path) for path in new}}
     write_whole(root / MOVES, sealed(moves))
     sync(root)
     for path in reversed(_in_arrival_order(old)):
@@ -48,7 +41,7 @@ def undo_fill(output: Path, root: Path) -> None:
     folder = root / moves["folder"] if moves else None
     if folder and folder.is_dir() and any(folder.iterdir()):  # else the last file has arrived
         for name, identity in reversed(moves["files"].items()):
-            if not os.path.lexists(folder / name) and _identity(output / name) == identity:
+            if not os.path.lexists(folder / name) and portable_stamp(output / name) == identity:
                 (output / name).rename(folder / name)
         for path in _in_arrival_order((root / REPLACED).glob("*")):
             output.mkdir(exist_ok=True)

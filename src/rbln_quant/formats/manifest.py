@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import cast
 
+import msgspec
+
 from ..errors import RblnQuantError
 from ..results import Manifest
 from ..scheme import Grid
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target_for
 from .files import write_whole
 from .repository import Folder
-from .typed_json import misfit
 from .upgrading import upgraded, upgraded_manifest
 
 MANIFEST = "rbln_quant.json"
@@ -54,7 +55,7 @@ def read_full_manifest(folder: Folder) -> Manifest | None:
     manifest = read_manifest(folder)
     if manifest is None or manifest["quantization"] is None:
         return None
-    if fault := misfit(manifest, Manifest) or (None if manifest["layers"] else "layers is empty"):
+    if fault := validation_error(manifest, Manifest) or (None if manifest["layers"] else "layers is empty"):
         raise RblnQuantError(f"{folder.where(MANIFEST)} is damaged: {fault}. Write the folder again with rbln-quant.")
     return manifest
 
@@ -76,3 +77,12 @@ def grid_of(manifest: Manifest) -> Grid:
 
 def write_json(path: Path, value: object) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
+def validation_error(value: object, kind: type) -> str | None:
+    """Of JSON that we wrote earlier, and that anyone may have edited since, against its type in results.py."""
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        return str(error)
+    return None

@@ -6,9 +6,8 @@ from typing import cast
 from ..errors import RblnQuantError
 from ..results import Comparison, Evaluation, Verified
 from ..scheme import QuantizationConfig
-from .manifest import EVALUATION, VERIFICATION
+from .manifest import EVALUATION, VERIFICATION, validation_error
 from .repository import Folder
-from .typed_json import misfit
 from .upgrading import upgraded, upgraded_comparison, upgraded_evaluation
 
 
@@ -22,8 +21,8 @@ def _evaluation_fault(evaluation: Evaluation) -> str | None:
     for measures in filter(None, (evaluation, evaluation["images"])):
         if fault := _interval_fault(measures["kl_interval"]):
             return fault
-        if measures["kl"] is not None and measures["top1"] is None:
-            return "it has a kl but no top1"
+        if measures["kl"] is not None and (measures["top1"] is None or math.isnan(measures["kl"])):
+            return "its kl is not a number, or has no top1"
     try:
         if evaluation["quantization"]:
             QuantizationConfig.from_dict(evaluation["quantization"])
@@ -59,7 +58,7 @@ def read_evaluation(folder: Folder) -> Evaluation | None:
     if not folder.exists(EVALUATION):
         return None
     evaluation = cast(Evaluation, upgraded(folder.json(EVALUATION), upgraded_evaluation))
-    if fault := misfit(evaluation, Evaluation) or _evaluation_fault(evaluation):
+    if fault := validation_error(evaluation, Evaluation) or _evaluation_fault(evaluation):
         raise RblnQuantError(
             f"{folder.where(EVALUATION)} is not a result of `rbln-quant evaluate`: {fault}. "
             "Run that again with --save, or remove the file."
@@ -69,7 +68,7 @@ def read_evaluation(folder: Folder) -> Evaluation | None:
 
 def read_comparison(folder: Folder, file: str) -> Comparison:
     comparison = cast(Comparison, upgraded(folder.json(file), upgraded_comparison))
-    if fault := misfit(comparison, Comparison) or _comparison_fault(comparison):
+    if fault := validation_error(comparison, Comparison) or _comparison_fault(comparison):
         raise RblnQuantError(
             f"{folder.where(file)} is not a result of `rbln-quant compare`: {fault}. "
             "Run that again, with --save or --json."
@@ -81,7 +80,7 @@ def read_verification(folder: Folder) -> Verified | None:
     if not folder.exists(VERIFICATION):
         return None
     verified = cast(Verified, folder.json(VERIFICATION))
-    if fault := misfit(verified, Verified):
+    if fault := validation_error(verified, Verified):
         raise RblnQuantError(
             f"{folder.where(VERIFICATION)} is not a result of `rbln-quant verify`: {fault}. "
             "Run that again with --save, or remove the file."

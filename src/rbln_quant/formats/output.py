@@ -158,10 +158,10 @@ class Output:
         names, attention = architecture.names, architecture.blocks[index].attention
         vectors = architecture.blocks[index].vectors
         tensors: Tensors = {names.in_block(index, name): ("F32", shape) for name, shape in vectors.items()}
-        rescaled = self._rescaled(index)
+        rescaled, stacked = self._rescaled(index), self.stacked(index)
         tensors |= self._stacks(index)
         for name, linear in block.linears.items():
-            if name in self.stacked(index):
+            if name in stacked:
                 continue
             place = self.place(index, name)
             if name in rescaled:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Kimi-K2's index, among the largest published, is about 12 MB.
 MAX_JSON_BYTES = 100_000_000
+_DEEPEST = 64
 LFS_POINTER = b"version https://git-lfs"
 _MORE_SPACE = "Free some space, or give --cache-dir a folder on another disk."
 _RETRIES = 3  # which take seven seconds
@@ -51,6 +52,14 @@ def parse_json(data: bytes, where: str, kind: type = dict) -> Any:
         expected = "object" if kind is dict else "list"
         raise RblnQuantError(f"{where} must hold a JSON {expected}. Fix it or download it again.")
     return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST):
+        inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def lfs_error(where: str) -> RblnQuantError:
@@ -105,7 +114,12 @@ class Folder:
             raise RblnQuantError(
                 f"{self.where(file)} is {size} bytes, over the limit of {MAX_JSON_BYTES} for JSON. Download it again."
             )
-        return parse_json(self.read(file, 0, size), self.where(file), kind)
+        value = parse_json(self.read(file, 0, size), self.where(file), kind)
+        if _is_too_deep(value):
+            raise RblnQuantError(
+                f"{self.where(file)} is nested more than {_DEEPEST} deep, which is the limit. Restore it."
+            )
+        return value
 
     def download(self, files: Iterable[str]) -> "Folder":
         return self

@@ -1,16 +1,16 @@
 """A folder that appears whole or not at all: built in a hidden work folder, synced, then renamed."""
 
 import errno
-import fcntl
 import os
 import re
 import secrets
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+
+from filelock import FileLock, Timeout
 
 from ..errors import RblnQuantError, ResumableError, some
 from ..progress import log
@@ -19,7 +19,7 @@ from .filling import MOVES, REPLACED, fill, undo_fill
 from .manifest import MANIFEST, local_manifest
 from .users_files import NOT_CONTENT, WORK_INSIDE, carry_over
 
-_DISCARDED = "discarded.work"
+_DISCARDED, _LOCK = "discarded.work", "lock.work"
 _JOB_NAME = re.compile(r"[0-9a-f]{20}")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
@@ -85,7 +85,8 @@ class Staging:
         named = (path for path in self.root.iterdir() if _JOB_NAME.fullmatch(path.name))
         return [path for path in named if path.is_dir() and not path.is_symlink()]
 
-    def _lock(self) -> IO:
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
         if self.root.is_symlink() or self.root.is_file():
             raise RblnQuantError(
                 f"{self.root} is a link or a file, where rbln-quant keeps its work on {self.output}. "
@@ -93,29 +94,19 @@ class Staging:
             )
         # The work on a private folder is private too.
         mode = stat.S_IMODE(self.output.stat().st_mode) | stat.S_IRWXU if self.output.is_dir() else 0o777
-        while True:
-            self.root.mkdir(mode, parents=True, exist_ok=True)
+        self.root.mkdir(mode, parents=True, exist_ok=True)
+        with ExitStack() as stack:
             try:
-                lock = (self.root / "lock").open("a")
-            except FileNotFoundError:
-                if (self.root / "lock").is_symlink():
-                    raise
-                continue
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in _NO_LOCKS:
-                    log.warning("The file system of %s has no locks: do not aim a second run at it.", self.output)
-                    return lock
-                lock.close()
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    raise
+                stack.enter_context(FileLock(self.root / _LOCK, timeout=0))
+            except Timeout:
                 raise RblnQuantError(
                     f"Another run is writing {self.output}. Wait for it, or choose another output folder."
                 ) from None
-            if os.fstat(lock.fileno()).st_nlink:  # else a run that has just finished took the file away
-                return lock
-            lock.close()
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                log.warning("The file system of %s has no locks: do not aim a second run at it.", self.output)
+            yield
 
     @contextmanager
     def held(self, *, overwrite: bool) -> Iterator[None]:
@@ -139,9 +130,8 @@ class Staging:
         for job in self.jobs():
             if not (keep and any(job.glob("records/*"))):
                 shutil.rmtree(job, ignore_errors=True)
-        lock = self.root / "lock"
-        if not self.jobs() and lock.is_file() and not lock.stat().st_size:
-            lock.unlink()
+        if not self.jobs():
+            (self.root / _LOCK).unlink(missing_ok=True)
 
     def _recover(self) -> None:
         """Put back an output whose replacement never arrived, and remove one whose replacement did."""

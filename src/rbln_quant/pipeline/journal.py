@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import RblnQuantError, ResumableError, some
 from ..formats.checksums import digest, is_intact, read_sealed, sealed
-from ..formats.files import sync, write_whole
+from ..formats.files import portable_stamp, sync, write_whole
 from ..formats.header import read_header
 from ..formats.output import Output
 from ..formats.reader import read_tensor
@@ -37,9 +37,10 @@ _JOB = "job.json"
 def fingerprint(plan: Plan, data: object) -> dict[str, str]:
     """Everything that the output's bytes depend on. Weights are known by their files' sizes and times."""
     checkpoint = plan.source.checkpoint
-    stats = {file: (checkpoint.folder.path / file).stat() for file in checkpoint.shards}
     # A Hub commit names its content, and each machine downloads it at another time.
-    files = checkpoint.folder.revision or {file: [stat.st_size, stat.st_mtime_ns] for file, stat in stats.items()}
+    files = checkpoint.folder.revision or {
+        file: portable_stamp(checkpoint.folder.path / file) for file in checkpoint.shards
+    }
     places = [[name, tensor.file, tensor.offset] for name, tensor in checkpoint.tensors.items()]
     source = [files, checkpoint.config, plan.source.producer.settings, places]
     recipe = [plan.recipe(), [step.record() for step in plan.steps]]

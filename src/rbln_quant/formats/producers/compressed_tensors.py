@@ -1,6 +1,9 @@
 """llm-compressor's compressed-tensors. Also reads checkpoints that have scales but no quantization config."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ...errors import RblnQuantError
@@ -98,12 +101,18 @@ def _activation_dtype(spec: dict[str, Any]) -> str:
     return kind + _dtype(spec)
 
 
-def _names(target: str, module: Module) -> bool:
-    return module.matches(target[3:]) if target.startswith("re:") else target in module.names
+class _Targets:
+    """Names, patterns after `re:`, and classes. A list may hold a name for each of thousands of experts."""
 
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._plain = frozenset(targets)
+        self._patterns = sorted(target for target in self._plain if target.startswith("re:"))
 
-def _is_class_of(target: str, module: Module) -> bool:
-    return target in (module.kind, "Module")
+    def first_for(self, module: Module) -> str | None:
+        """As in the library: a name comes before patterns, in alphabetical order, and those before classes."""
+        patterns = (pattern for pattern in self._patterns if module.matches(pattern[3:]))
+        candidates = itertools.chain(module.names, patterns, sorted((module.kind, "Module")))
+        return next((target for target in candidates if target in self._plain), None)
 
 
 class CompressedTensors(Producer):
@@ -130,6 +139,15 @@ class CompressedTensors(Producer):
         },
     )
 
+    @cached_property
+    def _ignored(self) -> _Targets:
+        return _Targets(self.settings.get("ignore") or [])
+
+    @cached_property
+    def _targeted(self) -> _Targets:
+        return _Targets(self._groups_by_target)
+
+    @cached_property
     def _groups_by_target(self) -> dict[str, dict[str, Any]]:
         groups: dict[str, dict[str, Any]] = {}
         for name, group in (self.settings.get("config_groups") or {}).items():
@@ -142,16 +160,10 @@ class CompressedTensors(Producer):
         return groups
 
     def _group(self, module: Module) -> dict[str, Any]:
-        """As in the library: `ignore` beats a name, then come patterns in alphabetical order, then classes."""
-        if any(_names(entry, module) or _is_class_of(entry, module) for entry in self.settings.get("ignore") or []):
+        if self._ignored.first_for(module):
             return {}
-        groups = self._groups_by_target()
-        if name := module.rule_in(groups):
-            return groups[name]
-        targets = sorted(groups)
-        found = [target for target in targets if _names(target, module)]
-        found += [target for target in targets if _is_class_of(target, module)]
-        return groups[found[0]] if found else {}
+        groups = self._groups_by_target
+        return groups.get(module.rule_in(groups) or self._targeted.first_for(module) or "", {})
 
     def _block(self, spec: dict[str, Any], shape: Shape) -> Shape | None:
         match lower(spec.get("strategy")):

@@ -1,8 +1,10 @@
-"""Pictures that code draws, each with a question and a true answer, for calibrating without data."""
+"""Draw the built-in pictures, each with a question and a true answer, into the package."""
 
 import itertools
+import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -254,3 +256,12 @@ def drawn_chats(count: int, seed: int) -> list[Drawn]:
     """Every kind in turn, so that even a few pictures differ widely."""
     random = Random(seed)
     return [draw(random) for draw in itertools.islice(itertools.cycle(_KINDS), count)]
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).parent.parent / "src" / "rbln_quant" / "data" / "pictures"
+    folder.mkdir(exist_ok=True)
+    with (folder / "chats.jsonl").open("w") as chats:
+        for number, (picture, question, answer) in enumerate(drawn_chats(16, seed=0)):
+            picture.save(folder / f"{number:02}.png", optimize=True)
+            print(json.dumps({"image": f"{number:02}.png", "question": question, "answer": answer}), file=chats)

@@ -1,0 +1,165 @@
+"""The rows of a text, JSON or CSV file, in one pass."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import RblnQuantError
+from .chats import CHAT_COLUMNS, messages_of, plain
+from .columns import KINDS, ambiguous, named_columns, no_column, paired_columns
+
+SMALL = 6 * 2**20  # bytes of a file, or characters of its records, that are held whole
+LONGEST_RECORD = 16 * 2**20  # characters
+_JSON_COLUMNS = ("messages", "input_ids", "attention_mask", *CHAT_COLUMNS)
+_TITLE_LINES = 20
+_ARRAY = re.compile(r'\s*(?:\{\s*"([^".]*)"\s*:\s*)?\[\s*[^\d\s]')  # [...] or {"data": [...]}, but not token ids
+
+Rows = Iterator[tuple[str, Any]]  # each with the words for where it is
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    with path.open("rb") as file:
+        try:
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+        except UnicodeError as error:
+            raise RblnQuantError(f"{path} has bytes that cannot be decoded ({error}). Save it as UTF-8.") from None
+
+
+def _checked(text: str, path: Path) -> str:
+    if "\0" in text:
+        raise RblnQuantError(f"{path} has NUL bytes: it is binary, or UTF-16 without a BOM. Save it as UTF-8.")
+    if len(text) > LONGEST_RECORD:
+        raise too_long(path)
+    return text
+
+
+def too_long(where: object) -> RblnQuantError:
+    return RblnQuantError(
+        f"{where} has a record of more than {LONGEST_RECORD // 2**20} million characters, which is the limit. "
+        "Split it into records, one to a line of a .jsonl file, or save its text as a .txt file."
+    )
+
+
+def _lines(stream: TextIO, path: Path) -> Iterator[str]:
+    while line := stream.readline(LONGEST_RECORD + 1):
+        yield _checked(line, path)
+
+
+def text_rows(path: Path, *, piece: int, verbatim: bool) -> Rows:
+    """A large file comes in pieces of so many characters. Blank lines are left out, unless `verbatim`."""
+    size = SMALL if path.stat().st_size <= SMALL else min(piece, SMALL)
+    with _opened(path) as stream:
+        while text := _checked(stream.read(size), path):
+            yield str(path), text if verbatim else "\n".join(line for line in text.split("\n") if line.strip())
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RblnQuantError(f"{where} is not valid JSON ({error}). Fix or remove it.") from None
+
+
+def _has_a_record_to_a_line(stream: TextIO) -> bool:
+    """Whether there are several lines, and the first does not leave a list or an object open."""
+    filled = (line for line in iter(lambda: stream.readline(LONGEST_RECORD), "") if line.strip())
+    first = next(filled, "")
+    if not first.endswith("\n") or not next(filled, ""):
+        return not first
+    try:
+        json.loads(first)
+    except (ValueError, RecursionError) as error:
+        return getattr(error, "pos", 0) < len(first.rstrip())
+    return True
+
+
+def _document_rows(document: Any, column: str | None) -> list[Any]:
+    if isinstance(document, list) and all(type(item) is int for item in document):
+        return [document]
+    if isinstance(document, dict) and len(document) == 1:
+        ((key, inner),) = document.items()
+        if isinstance(inner, list) and plain(key) not in (*KINDS, plain(column or "")) and not messages_of(inner):
+            return inner  # {"data": [...]}
+        if isinstance(inner, list) and all(isinstance(item, str | list) for item in inner):
+            return [{key: item} for item in inner]  # a column
+    return document if isinstance(document, list) else [document]
+
+
+def _array_rows(stream: TextIO, path: Path, key: str | None) -> Iterator[Any]:
+    import ijson
+
+    chunks = (text.encode() for text in iter(lambda: stream.read(2**16), ""))
+    try:
+        yield from ijson.items(ijson.from_iter(chunks), f"{key}.item" if key else "item", use_float=True)
+    except ijson.JSONError as error:
+        raise RblnQuantError(f"{path} is not valid JSON ({str(error).splitlines()[0]}). Fix or remove it.") from None
+
+
+def json_rows(path: Path, column: str | None) -> Rows:
+    """One document, or a record to a line, whatever the file's name says."""
+    with _opened(path) as stream:
+        by_line = _has_a_record_to_a_line(stream)
+        stream.seek(0)
+        if by_line:
+            for number, line in enumerate(_lines(stream, path), 1):
+                if line.strip():
+                    yield f"{path}, line {number}", _parsed(line, f"{path}, line {number}")
+            return
+        array = _ARRAY.match(stream.read(2**12)) if path.stat().st_size > SMALL else None
+        stream.seek(0)
+        rows: Iterable[Any]
+        if array:
+            rows = _array_rows(stream, path, array[1])
+        else:
+            rows = _document_rows(_parsed(_checked(stream.read(LONGEST_RECORD + 1), path), str(path)), column)
+        yield from ((f"{path}, record {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _header(top: list[str], path: Path, column: str | None) -> tuple[int, str, list[str]]:
+    """Its line, the delimiter and the names. It is the first line that names a usable column, below any titles."""
+    headers = []
+    for mark in ",;\t|":
+        widest = 0
+        for number, line in enumerate(top, 1):
+            cells = next(csv.reader([line.rstrip("\n")], delimiter=mark, skipinitialspace=True), [])
+            is_below_a_table = widest >= max(2, len(cells))
+            if not is_below_a_table and (named_columns(cells, column) or paired_columns(cells, column)):
+                headers.append((number, mark, cells))
+            widest = max(widest, sum(bool(cell.strip()) for cell in cells))
+    if not headers:
+        first = next((line for line in top if line.strip()), "")
+        raise no_column(str(path), re.split(r"[,;\t]", first[:200].strip()), column)
+    return min(headers, key=lambda header: (header[0], -len(header[2])))
+
+
+def csv_rows(path: Path, column: str | None) -> Rows:
+    csv.field_size_limit(LONGEST_RECORD)
+    with _opened(path) as stream:
+        lines = _lines(stream, path)
+        top = list(itertools.islice(lines, _TITLE_LINES))
+        above, mark, names = _header(top, path, column)
+        if len(usable := named_columns(names, column)) > 1:
+            raise ambiguous(str(path), usable)
+        holds_json = any(plain(name) in _JSON_COLUMNS for name in usable)
+        reader = csv.reader(itertools.chain(top[above:], lines), delimiter=mark, strict=True, skipinitialspace=True)
+        try:
+            for cells in reader:
+                where = f"{path}, line {above + reader.line_num}"
+                if any(cell.strip() for cell in cells[len(names) :]):
+                    raise RblnQuantError(f"{where} has more cells than the header. Quote text that holds {mark!r}.")
+                row: dict[str, Any] = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+                for name in names if holds_json else ():
+                    if plain(name) in _JSON_COLUMNS and row[name].strip():
+                        row[name] = _parsed(row[name], where)
+                yield where, row
+        except csv.Error as error:
+            raise RblnQuantError(
+                f"{path}, line {above + reader.line_num} is not valid CSV ({error}). Fix it."
+            ) from None
