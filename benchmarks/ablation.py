@@ -15,39 +15,43 @@ from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import JobOptions
 from rbln_quant.pipeline.run import run_pipeline
-from rbln_quant.planning import QUANTIZE, make_plan, steps
+from rbln_quant.planning import QUANTIZE, make_plan
+from rbln_quant.planning.steps import BalanceColumns, RotateResidual, RotateValues
 from rbln_quant.sizes import default_memory
 
 SCHEMES = {
     "int4": {"weights": "int4"},
     "fp8": {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8", "effort": "balanced"},
 }
-# Changes to the plan's steps: other settings, or None to leave one out.
+# Changes to the plan's method: a field's new value, or in a dict, some of its settings.
 CHANGES = {
     "int4": {
-        "seed": {steps.RotateResidual: {"seed": 100}, steps.RotateValues: {"seed": 100}},
-        "rotation": {steps.RotateResidual: None, steps.RotateValues: None},
-        "balancing": {steps.BalanceColumns: None},
-        "refit": {steps.Refit: None},
-        "entry-refit": {steps.Refit: {"entry_ridge": None}},
-        "tempering": {steps.Solve: {"temper": False}},
-        "sink": {steps.Solve: {"sink_share": 0}},
-        "trials": {steps.Solve: {"trials": 1}},
-        "outputs": {steps.WeighOutputs: None},
-        "head": {steps.FitHead: None},
+        "seed": {"transforms": (RotateResidual(100), RotateValues(100), BalanceColumns())},
+        "rotation": {"transforms": (BalanceColumns(),)},
+        "balancing": {"transforms": (RotateResidual(0), RotateValues(0))},
+        "refit": {"refit": None},
+        "entry-refit": {"refit": {"entry_ridge": None}},
+        "tempering": {"solve": {"temper": False}},
+        "sink": {"solve": {"sink_share": 0}},
+        "trials": {"solve": {"trials": 1}},
+        "outputs": {"weigh_outputs": None},
+        "head": {"fit_head": None},
     },
     "fp8": {
-        "alignment": {steps.AlignInputs: None},
-        "smoothing": {steps.SmoothInputs: None},
-        "keys": {steps.MeasureCacheScales: {"align_keys": False}},
-        "refit": {steps.Refit: None},
+        "alignment": {"align_inputs": False},
+        "smoothing": {"smooth_inputs": None},
+        "keys": {"measure_cache_scales": {"align_keys": False}},
+        "refit": {"refit": None},
     },
 }
 
 
 def edited(plan, changes):
-    kept = [step for step in plan.steps if changes.get(type(step), {}) is not None]
-    return replace(plan, steps=tuple(replace(step, **changes.get(type(step), {})) for step in kept))
+    values = {
+        name: replace(getattr(plan.method, name), **value) if isinstance(value, dict) else value
+        for name, value in changes.items()
+    }
+    return replace(plan, method=replace(plan.method, **values))
 
 
 def build(model, options, changes, folder):

@@ -5,16 +5,17 @@ import os
 
 import torch
 
+from rbln_quant.quant.formats import FP8, INT4, INT8
 from rbln_quant.quant.sweep import BLOCK, sweep_plain
 
-SPREADS = {"int4": 4, "int8": 70, "fp8": 200}
+SPREADS = {INT4: 4, INT8: 70, FP8: 200}
 
 
 def swept(sweep, dtype, *, columns, grouped, device="cpu"):
     """The values, codes and errors after a block, which lies inside larger matrices as it does in the solver."""
     torch.manual_seed(0)
     rows, block = 19, slice(2, 2 + columns)
-    errors = torch.randn(2, columns + 5, rows) * SPREADS[dtype] * torch.logspace(0, -5 if dtype == "fp8" else 0, rows)
+    errors = torch.randn(2, columns + 5, rows) * SPREADS[dtype] * torch.logspace(0, -5 if dtype == FP8 else 0, rows)
     errors[:, block.stop - 1, :4] = torch.tensor([0.5, 2.5, 17.0, -1000.0])  # ties, and a value past the grid
     feedback = (torch.randn(2, columns + 5, columns + 5) * 0.1).mT
     steps = torch.rand(2, columns if grouped else 1, rows) + 0.1
@@ -47,7 +48,7 @@ if __name__ == "__main__":
     if os.environ.get("TRITON_INTERPRET"):
         check(triton_sweep.sweep, columns=21)
     else:
-        for dtype in ("int4", "fp8"):
+        for dtype in (INT4, FP8):
             stages = compiled(triton_sweep, dtype)
             assert stages["cubin"] and "div.rn.f32" in stages["ptx"] and "fma.rn.f32" not in stages["ptx"]
     print("checked")

@@ -20,8 +20,8 @@ from rbln_quant.options.groups import GraphOptions, JobOptions
 from rbln_quant.planning import Plan
 from rbln_quant.planning.planner import make_plan
 from rbln_quant.planning.presets import CALIBRATE, CONVERT, QUANTIZE, Preset
-from rbln_quant.scheme import WEIGHTS
 from rbln_quant.targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, LAYOUTS, REBEL, SDKS
+from rbln_quant.targets.scheme import WEIGHTS
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"
 START, END = "<!-- Written by tools/family_table.py. -->\n", "<!-- End of the table. -->\n"

@@ -19,7 +19,7 @@ from .api import (
 )
 from .errors import RblnQuantError, SdkError, UsageError
 from .npu_checks import selftest
-from .scheme import QuantizationConfig
+from .targets.scheme import QuantizationConfig
 from .version import __version__
 from .workflow import run
 

@@ -1,8 +1,31 @@
 """The manifest and what each command returns, as the JSON that they are. docs/output.md describes the manifest."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Final, Literal, NotRequired, TypedDict
 
-from .scheme import Quantization, Treatment
+# How a projection gets from the source to the output, as the manifest names it.
+Treatment = Literal["carried", "rescaled", "rounded", "fitted", "float"]
+CARRIED: Final = "carried"  # the same codes
+RESCALED: Final = "rescaled"  # another fp8 format, moved by value
+ROUNDED: Final = "rounded"  # to the nearest level
+FITTED: Final = "fitted"  # by the error-compensating solver
+FLOAT: Final = "float"  # left in float
+
+
+class Quantization(TypedDict):
+    """The dict that optimum-rbln takes."""
+
+    format: str
+    weights: str
+    activations: str
+    kv_caches: str
+    dynamic: NotRequired[bool]
+
+
+class GridRecord(TypedDict):
+    format: str
+    per_tensor: bool
+    block_size: list[int] | None
+
 
 Severity = Literal["info", "warning", "failure"]
 
@@ -64,10 +87,12 @@ class Origin(TypedDict):
 
 
 MIXED_WITH = " + "  # between the names of several sources of data
+BUILT_IN = "built-in"  # in place of such a name
 
 
 class DataRecord(TypedDict):
-    data: str
+    data: str  # the sources, in words
+    sources: list[str]
     sequences: int
     tokens: int
     sha256: str
@@ -125,7 +150,8 @@ class Manifest(BlockRecord, Serving, Noted):
     format_version: int
     rbln_quant_version: str
     quantization: Quantization
-    weights: str
+    weights: str  # the grid, in words
+    grid: GridRecord
     size: int
     source: Origin
     architecture: str | None  # the class that config.json names
@@ -240,7 +266,8 @@ class Evaluation(Scores, Noted):
     reference: str | None
     reference_revision: str | None  # the commit, if it is on the Hub
     adapter: str | None  # that was merged into the reference
-    data: str  # "built-in" for the built-in scoring text
+    data: str  # the sources, in words
+    sources: list[str]
     quantization: Quantization | None
     npu: str | None
     max_kl: float | None

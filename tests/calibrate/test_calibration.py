@@ -24,10 +24,11 @@ from support import (
 
 import rbln_quant
 from rbln_quant.calibrate import solving, transforms
-from rbln_quant.calibrate.observers import HEADROOM, Observer
+from rbln_quant.calibrate.observers import Observer
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.quant import matmul
+from rbln_quant.quant.formats import FP8, INT8
 from rbln_quant.runtime.ranks import Ranks
 from rbln_quant.runtime.reading import read_float_block
 from rbln_quant.runtime.runner import Runner
@@ -144,7 +145,7 @@ def test_scales_are_the_peaks_that_transformers_sees(out, tmp_path):
         }
     assert len(peaks) == 18
     for key, peak in peaks.items():
-        assert stored[key].item() == pytest.approx(peak.item() * HEADROOM["fp8"] / 448, rel=1e-4), key
+        assert stored[key].item() == pytest.approx(peak.item() * FP8.headroom / 448, rel=1e-4), key
 
 
 @pytest.mark.parametrize(
@@ -181,10 +182,10 @@ def test_observers_against_direct_computation():
     values = torch.randn(1_000_000, generator=torch.Generator().manual_seed(0)) ** 3
 
     def scale(method):
-        observer = Observer("x", "int8", method)
+        observer = Observer("x", INT8, method)
         for part in values.split(300_000):
             observer.see(part)
-        return observer.choose_scale(Ranks())[0] / HEADROOM["int8"]
+        return observer.choose_scale(Ranks())[0] / INT8.headroom
 
     def error(step):
         return float(((values / step).round().clamp(-128, 127) * step - values).square().sum())
@@ -221,11 +222,11 @@ def test_a_fit_to_few_tokens_is_damped_more_and_says_so(out, monkeypatch):
 @pytest.mark.parametrize(("data", "suggested"), [(TEXT, True), (["builtin", TEXT], False)])
 def test_the_mix_is_suggested_for_a_single_source(data, suggested, out):
     notes = rbln_quant.quantize(CORPUS / "base-llama", out, weights="int4", data=data, **SMALL)["notes"]
-    assert any("add `--data builtin`" in note for note in notes) == suggested
+    assert any("add --data builtin" in note for note in notes) == suggested
 
 
 def test_the_largest_activation_lies_on_the_fp8_grid():
-    observer, values = Observer("x", "fp8", "minmax"), torch.tensor([0.3, -2917.0])
+    observer, values = Observer("x", FP8, "minmax"), torch.tensor([0.3, -2917.0])
     observer.see(values)
     scale, _ = observer.choose_scale(Ranks())
     assert float((values[1] / scale).to(torch.float8_e4m3fn)) * scale == pytest.approx(-2917, rel=1e-6)

@@ -13,7 +13,7 @@ from rbln_quant.calibrate.calibration import Calibration
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import JobOptions
-from rbln_quant.planning import QUANTIZE, make_plan, steps
+from rbln_quant.planning import QUANTIZE, make_plan
 from rbln_quant.runtime.ranks import Ranks
 from rbln_quant.runtime.reading import read_planned_block
 from rbln_quant.runtime.runner import Runner
@@ -29,7 +29,7 @@ def test_the_sensitivity_predicts_the_kl_of_noise_in_an_output(family, name, tmp
     folder, ids, cpu = family_model(family), token_ids(64, 64), torch.device("cpu")
     plan = make_plan(describe(open_checkpoint(folder)), QUANTIZE, JobOptions(weights="int4", effort="best"))
     runner, store, batches = Runner(plan.source, cpu), Store(tmp_path, 1 << 30, cpu), [{"input_ids": ids}]
-    gradients = sensitivity.Gradients(plan.step(steps.WeighOutputs), runner, ranks=Ranks(), batches=batches)
+    gradients = sensitivity.Gradients(plan.method.weigh_outputs, runner, ranks=Ranks(), batches=batches)
     gradients.propagate(plan, store, first=0, rotation=None)
     block, floats = read_planned_block(plan, 0), States(store, runner.embed(batches))
     found = gradients.sensitivities(block, runner.build(block), floats)[name]

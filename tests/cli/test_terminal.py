@@ -1,6 +1,5 @@
 """The terminal experience."""
 
-import itertools
 import json
 import os
 import pty
@@ -59,11 +58,10 @@ def test_usage_errors(words, cli, out):
 
 
 def test_a_log_file_gets_plain_lines_with_the_time_left(cli, out, monkeypatch):
-    monkeypatch.setattr(progress, "monotonic", itertools.count(step=60).__next__)
-    monkeypatch.setattr(progress, "_running", progress._Running())
+    monkeypatch.setattr(progress, "_BETWEEN_LINES", 0)
     result = cli("convert", CORPUS / "ct-fp8-kv", "-o", out, "--json")
     assert json.loads(result.stdout)["output"]
-    assert re.search(r"^Writing: 1 of 4 steps, about 3 min left\.$", result.stderr, re.M)
+    assert re.search(r"^Writing: 1 of 4 steps, about [\d:]+ left\.$", result.stderr, re.M)
     assert b"\r" not in result.stderr_bytes and "%|" not in result.stderr
 
 

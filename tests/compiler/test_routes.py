@@ -13,9 +13,9 @@ from tiny_models import tiny
 from tiny_vision import VISION_MODELS, random_vision_model, tiny_vision
 
 import rbln_quant
+from rbln_quant.compiler.dry_run import _image_inputs, _sample_image
 from rbln_quant.compiler.rules import rbln_config, resolve
 from rbln_quant.families import Architecture
-from rbln_quant.families.sample_image import sample_image
 from rbln_quant.options.groups import GraphOptions
 from rbln_quant.sizing.memory import memory
 from rbln_quant.targets import SDKS
@@ -156,6 +156,6 @@ def test_memory_counts_a_full_size_tower(name):
 def test_the_sample_image_suits_several_tiles():
     settings = VISION_MODELS["llava_next"][1] | {"image_grid_pinpoints": [[96, 64], [32, 64]]}
     config = transformers.AutoConfig.for_model("llava_next", **json.loads(json.dumps(settings)))
-    image = sample_image(Architecture(config.to_dict()), None)
-    features = transformers.AutoModel.from_config(config).get_image_features(**image.tensors).pooler_output
+    image = _sample_image(Architecture(config.to_dict()), None)
+    features = transformers.AutoModel.from_config(config).get_image_features(**_image_inputs(image, [])).pooler_output
     assert len(features[0]) == len(image.tokens) == 16 + 4 * 9

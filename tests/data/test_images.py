@@ -166,7 +166,7 @@ def test_embedded_images_have_the_fingerprint_of_their_files(kind, folder):
     summary = loaded("llava", saved).summary()
     same = loaded("llava", written(folder, {"messages": chat(at("a b.png"))})).summary()
     other = loaded("llava", written(folder, {"messages": chat(at("c.png"))})).summary()
-    assert summary | {"data": ""} == same | {"data": ""}
+    assert summary | {"data": "", "sources": []} == same | {"data": "", "sources": []}
     assert (summary["sequences"], summary["images"]) == (1, 1)
     assert other["tokens"] == same["tokens"] and other["sha256"] != same["sha256"]
 

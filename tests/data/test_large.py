@@ -70,7 +70,7 @@ def test_whole_rows_come_from_every_part_of_the_data(name, tmp_path):
     texts = [record.value for record in read_records(str(tmp_path / name))]
     numbers = [int(re.search(r"#(\d+)#", text)[1]) for text in texts]
     assert len(numbers) >= 16 and sum(map(len, texts)) < 200_000
-    assert all(abs(number / ROWS - index / len(numbers)) < 0.06 for index, number in enumerate(numbers)), numbers
+    assert all(abs(number / ROWS * len(numbers) - index) < 2 for index, number in enumerate(numbers)), numbers
     if not name.endswith(".txt"):
         assert texts == list(map(row, numbers))
 

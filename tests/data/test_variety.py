@@ -27,7 +27,7 @@ def test_uniform_text_is_refused(name, tmp_path, refused):
 @pytest.mark.parametrize(("count", "length"), [(1, 8), (1, 64), (4, 64), (512, 2), (32, 512)])
 def test_real_text_passes_even_as_bytes(count, length):
     korean = " ".join(word for word in PROSE.decode().split() if "가" <= word[0] <= "힣").encode()
-    code = (ROOT / "src" / "rbln_quant" / "data" / "csv_files.py").read_bytes()
+    code = (ROOT / "src" / "rbln_quant" / "data" / "readers.py").read_bytes()
     for data in (PROSE, korean, code, random.Random(0).randbytes(count * length)):
         windows = [list(data[start : start + length]) for start in range(0, len(data), length)]
         check_variety(windows[:count], "text")

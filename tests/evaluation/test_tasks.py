@@ -53,7 +53,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     few = ("arc", "humaneval", "chartqa", "score/math")
-    files = staticmethod(lambda root: [file for name in few for file in sorted((root / name).glob("*.yaml"))])
+    files = staticmethod(lambda root: sorted(file for name in (*few, ".") for file in (root / name).glob("*.yaml")))
     monkeypatch.setattr(TaskIndex, "_iter_yaml_files", files)
     task_files._manager.cache_clear()
     draw = random.Random(0)

@@ -200,5 +200,3 @@ def test_dense_models_get_block_fp8(source, out):
     peaks = tensors(source)[name].abs().view(3, 128, 2, 128).amax((1, 3))
     assert torch.equal(stored[f"{name}_scale"], peaks / 448)
     assert distance(loaded(out)(IDS).logits, loaded(source)(IDS).logits) < 0.1
-    with pytest.raises(rbln_quant.RblnQuantError, match="drop --effort balanced"):
-        rbln_quant.quantize(source, out, weights="fp8", layout="vllm", effort="balanced", overwrite=True)

@@ -18,3 +18,12 @@ def test_no_other_module_names_a_family():
         for line in file.read_text().splitlines()
         if NAMES.search(line.replace("mistral-common", ""))
     ] == []
+
+
+def test_only_quant_the_targets_and_the_producers_compare_a_formats_name():
+    comparison = re.compile(r'(==|!=| in [({[]) ?"(int[248]|fp(4|8|16)|e\dm\d\w*|[nm][vx]fp4)"')
+    files = [file for file in (ROOT / "src").rglob("*.py") if not {"quant", "targets", "producers"} & set(file.parts)]
+    assert comparison.search('if dtype == "fp8":') and files
+    assert [
+        f"{file.name}: {line}" for file in files for line in file.read_text().splitlines() if comparison.search(line)
+    ] == []

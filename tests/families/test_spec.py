@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from support import float_logits, random_model, relative, token_ids
+from support import CORPUS, float_logits, random_model, relative, token_ids
 from tiny_models import GRANITE
 
 import rbln_quant
-from rbln_quant.families import FAMILIES
+from rbln_quant.families import FAMILIES, Feed
 from rbln_quant.families.text import LLAMA
 
 DATA = {"samples": 8, "seq_len": 128}
@@ -30,3 +30,21 @@ def test_a_residual_multiplier_in_transformers_own_forward_pass(source, tmp_path
     )
     rbln_quant.quantize(source, tmp_path / "own", weights="int4", **DATA)
     assert relative(float_logits(tmp_path / "own", ids), expected) == pytest.approx(folded, rel=0.1)
+
+
+def test_a_branch_may_have_more_than_an_entry_and_an_exit(tmp_path, monkeypatch):
+    def block(config, index):
+        spec = LLAMA.block(config, index)
+        attention, mlp = spec.branches
+        feeds = (replace(mlp.entry, readers=("mlp.gate_proj",)), Feed.fixed("mlp.up_proj"), mlp.exit)
+        return replace(spec, branches=(attention, replace(mlp, feeds=feeds)))
+
+    def errors(name):
+        return rbln_quant.quantize(CORPUS / "base-llama", tmp_path / name, weights="int8", effort="balanced", **DATA)[
+            "layers"
+        ]
+
+    usual = errors("usual")
+    monkeypatch.setitem(FAMILIES, "llama", replace(LLAMA, block=block))
+    for name, record in errors("longer").items():
+        assert record["treatment"] == "fitted" and record["error"] == pytest.approx(usual[name]["error"], rel=0.2)

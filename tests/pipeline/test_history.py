@@ -94,7 +94,8 @@ def test_a_folder_of_0_1_0_gives_its_run_but_not_its_scores(name, tmp_path):
     shutil.copytree(tmp_path / name, tmp_path / "new")  # which has saved results of its own
     result = rbln_quant.convert(name, "new", overwrite=True)
     (run,) = result["history"]
-    assert (run["rbln_quant_version"], run["calibration"], run["notes"]) == ("0.1.0", old["calibration"], old["notes"])
+    assert (run["rbln_quant_version"], run["notes"]) == ("0.1.0", old["notes"])
+    assert (run["calibration"] or {}).items() >= (old["calibration"] or {}).items()
     assert suggested_reference(result) == "model" and "edited" not in result["source"]
     assert not contents(tmp_path / "new").keys() & set(SAVED) and SAVED[1] not in " ".join(result["notes"])
     assert rbln_quant.report("new", "page.html")["verdict"].startswith(

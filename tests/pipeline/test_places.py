@@ -130,7 +130,9 @@ def test_a_file_system_without_locks(code, cli, out, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     result = cli("convert", MODEL, "-o", out)
-    assert result.exit_code == 0 and "has no locks" in result.stderr
+    assert result.exit_code == 0 and (
+        "has no locks" in result.stderr or code == errno.ENOSYS
+    )  # then a file is the lock
 
 
 @pytest.mark.parametrize("damaged", [False, True])

@@ -1,4 +1,4 @@
-"""A command is a list of steps, which the manifest records and which can be edited."""
+"""A job has a method, which the manifest records and which can be edited."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import JobOptions
 from rbln_quant.pipeline.run import run_pipeline
-from rbln_quant.planning import QUANTIZE, make_plan, steps
+from rbln_quant.planning import QUANTIZE, make_plan
 from rbln_quant.runtime import loading
 
 
@@ -36,8 +36,8 @@ def test_the_manifest_records_the_steps(function, name, options, expected, out):
 
 def test_a_step_that_is_taken_out_of_the_plan_is_not_run(out):
     plan = make_plan(describe(open_checkpoint(CORPUS / "base-llama")), QUANTIZE, JobOptions(weights="int4", **SMALL))
-    kept = tuple(step for step in plan.steps if not isinstance(step, steps.RotateResidual))
-    manifest, _ = run_pipeline(replace(plan, steps=kept), out, overwrite=False, device=None, memory=1 << 30)
+    method = replace(plan.method, transforms=plan.method.transforms[1:])
+    manifest, _ = run_pipeline(replace(plan, method=method), out, overwrite=False, device=None, memory=1 << 30)
     assert manifest["steps"][-2] == {"step": "solve", "damping": 0.03, "trials": 4, "temper": True, "sink_share": 0.125}
     assert torch.equal(*(tensors(folder)["model.embed_tokens.weight"] for folder in (out, CORPUS / "base-llama")))
 

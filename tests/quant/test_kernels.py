@@ -12,9 +12,10 @@ from compressed_tensors.compressors import pack_to_int32
 from support import ROOT, same_bytes
 
 from rbln_quant.quant import packing, rounding
+from rbln_quant.quant.formats import FP8, INT4, INT8
 from rbln_quant.quant.weight import QuantizedWeight, widen
 
-NUMBERS = ["int4", "int8", "fp8"]
+NUMBERS = [INT4, INT8, FP8]
 FP8S = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 
 
@@ -41,8 +42,8 @@ def test_all_65536_values(dtype, number):
     for scale in (1, 2**-7, 0.0123, 300):  # powers of two give ties; small scales saturate
         assert_same_rounding(values.view(1, -1), number, torch.tensor([[float(scale)]]))
         assert same_bytes(
-            rounding.fake_quantize(values.float(), scale, "fp8"),
-            rounding.fake_quantize_plain(values.float(), scale, "fp8"),
+            rounding.fake_quantize(values.float(), scale, FP8),
+            rounding.fake_quantize_plain(values.float(), scale, FP8),
         )
         assert torch.equal(
             rounding.fake_quantize(values.float(), scale, number),
@@ -53,11 +54,11 @@ def test_all_65536_values(dtype, number):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_non_finite_value_shows_in_the_scale(dtype):
     values = every_value(dtype)
-    assert torch.equal(rounding.round_rows(values.view(-1, 1), "fp8")[0].scale.isfinite().flatten(), values.isfinite())
+    assert torch.equal(rounding.round_rows(values.view(-1, 1), FP8)[0].scale.isfinite().flatten(), values.isfinite())
 
 
 def test_fp8_saturates():
-    weight, _ = rounding.round_rows(torch.tensor([[448.0, 500, -1000]]), "fp8", torch.ones(1, 1))
+    weight, _ = rounding.round_rows(torch.tensor([[448.0, 500, -1000]]), FP8, torch.ones(1, 1))
     assert weight.codes.float().tolist() == [[448, 448, -448]]
 
 
@@ -101,8 +102,8 @@ def test_kernels_are_cached_where_they_can_be_and_work_where_not(writable, tmp_p
     if not writable:
         (package / "quant" / "__pycache__").touch()
     code = (
-        "import torch; from rbln_quant.quant.rounding import fake_quantize; "
-        "print(fake_quantize(torch.tensor([17.0]), 1, 'fp8').item())"
+        "import torch; from rbln_quant.quant.rounding import FP8, fake_quantize; "
+        "print(fake_quantize(torch.tensor([17.0]), 1, FP8).item())"
     )
     places = {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
     assert subprocess.check_output([sys.executable, "-c", code], env=os.environ | places, text=True) == "16.0\n"
@@ -114,7 +115,7 @@ def test_searched_fp8_scales_store_each_peak_exactly_and_lose_less(seed):
     weight = torch.randn(64, 128, generator=torch.Generator().manual_seed(seed)) ** 3
     scale = weight.abs().amax(1, keepdim=True) / 448
     plain = ((weight / scale).to(torch.float8_e4m3fn).float() * scale - weight).square().sum(1)
-    searched = rounding.round_rows_searched(weight)[0].dequantize()
+    searched = rounding.round_rows_searched(weight, FP8)[0].dequantize()
     errors = (searched - weight).square().sum(1)
     assert torch.allclose(searched.abs().amax(1), weight.abs().amax(1), rtol=1e-6)
     assert (errors <= 1.0001 * plain).all() and errors.sum() < 0.7 * plain.sum()

@@ -7,13 +7,14 @@ import torch
 from support import relative
 
 from rbln_quant.quant.factor import ridge_fit
+from rbln_quant.quant.formats import INT4
 from rbln_quant.quant.rounding import round_groups_clipped, round_rows_clipped
 from rbln_quant.quant.solver import Solver
 from rbln_quant.quant.two_sided import Sensitivity, solve_two_sided
 
 
 def prepared(x, damping):
-    return Solver.prepare((x.T @ x)[None], "int4", torch.tensor([[damping]]), "x")
+    return Solver.prepare((x.T @ x)[None], INT4, torch.tensor([[damping]]), "x")
 
 
 def solved(solver, weight, **options):
@@ -36,7 +37,7 @@ def test_the_codes_are_gptqs(seed):
     torch.manual_seed(seed)
     x, weight = torch.randn(900, 300) @ torch.randn(300, 300) * torch.rand(300), torch.randn(20, 300)
     damped = x.T @ x + 0.05 * x.square().sum(0).mean() * torch.eye(300)
-    codes, _ = solved(prepared(x, 0.05), weight, trials=1, scale=torch.tensor([0.4]))
+    codes, _ = solved(prepared(x, 0.05), weight, trials=1, scale=torch.full((1, 20, 1), 0.4))
     same_rows = (codes == gptq_as_published(weight, damped, 0.4)).all(1)
     assert same_rows.sum() >= 19  # a near tie may fall the other way, and changes the rest of its row
 
@@ -47,7 +48,7 @@ def test_a_batch_is_solved_as_its_linears_are_alone(group_size):
     x, weights = torch.randn(3, 400, 192) * torch.rand(3, 1, 192), torch.randn(3, 40, 192)
     x[1, 8:] = 0  # so that this one alone needs more damping
     dampings = [0.01, 1e-10, 0.3]
-    solver = Solver.prepare(x.mT @ x, "int4", torch.tensor(dampings)[:, None], "x")
+    solver = Solver.prepare(x.mT @ x, INT4, torch.tensor(dampings)[:, None], "x")
     assert (solver.boosts[:, 0] > 1).tolist() == [False, True, False]
     codes, scales = solver.solve(weights, trials=3, group_size=group_size)
     for number in (0, 2):
@@ -84,7 +85,7 @@ def test_int4_without_data_spares_the_largest_weights(seed):
     torch.manual_seed(seed)
     weight = torch.distributions.StudentT(4).sample((32, 512))
     weight[0], weight[1], weight[2] = 0, weight[1].abs(), -weight[2].abs()
-    result, step = round_rows_clipped(weight, "int4")[0], weight.abs().amax(1, keepdim=True) / 7 + 1e-30
+    result, step = round_rows_clipped(weight, INT4)[0], weight.abs().amax(1, keepdim=True) / 7 + 1e-30
     assert ((result.dequantize() - weight).abs() <= 1.1 * result.scale).all()
     assert relative(result.dequantize(), weight) < 0.95 * relative((weight / step).round() * step, weight)
 
@@ -93,7 +94,7 @@ def test_int4_without_data_spares_the_largest_weights(seed):
 def test_the_solver_beats_rounding_and_more_trials_beat_one(seed):
     torch.manual_seed(seed)
     x, weight = torch.randn(500, 80) @ torch.randn(80, 80), torch.randn(24, 80)
-    results = [round_rows_clipped(weight, "int4")[0].dequantize()]
+    results = [round_rows_clipped(weight, INT4)[0].dequantize()]
     for trials in (1, 11):
         codes, scale = solved(prepared(x, 1e-4), weight, trials=trials)
         assert torch.equal(codes, codes.round().clamp(-8, 7))
@@ -113,7 +114,7 @@ def test_groups_beat_one_scale_for_the_row_and_rounding_in_groups(seed):
     assert scale.shape == (24, 3) and (scale > 0).all() and torch.equal(codes, codes.round().clamp(-8, 7))
     others = [
         torch.mul(*solved(solver, weight, trials=4)),
-        round_groups_clipped(weight, "int4", 64)[0].dequantize(),
+        round_groups_clipped(weight, INT4, 64)[0].dequantize(),
     ]
     grouped, *errors = (relative(x @ w.T, x @ weight.T) for w in (codes * scale.repeat_interleave(64, 1), *others))
     assert grouped < errors[0] and grouped < 0.8 * errors[1]

@@ -4,12 +4,16 @@ import sys
 
 import pytest
 import torch
+import transformers
 import warm
 from support import TEXT, random_model, relative, token_ids
 from tiny_models import outputs
 
+from rbln_quant import RblnQuantError
+from rbln_quant.compiler import simulator
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
+from rbln_quant.runtime import attention
 from rbln_quant.runtime.attention import CAPPED
 from rbln_quant.runtime.reading import read_float_block
 from rbln_quant.runtime.runner import Runner
@@ -44,3 +48,12 @@ def test_memory_under_a_window_is_linear_in_the_length(source):
     random_model(source, "mistral", max_position_embeddings=32768)
     short, long = map(int, warm.output("-c", PEAKS, source, TEXT).split())
     assert 1024 * (long - short) < 32768 * 8000  # a mask alone would take 32768 bytes for each token
+
+
+@pytest.mark.parametrize("name", [attention.IMPLEMENTATION, attention.UNPADDED, simulator._IMPLEMENTATION])
+def test_an_argument_that_is_not_implemented_is_refused(name):
+    heads = torch.ones(1, 1, 2, 4)
+    with pytest.raises(RblnQuantError, match="position_bias"):
+        transformers.AttentionInterface()[name](
+            torch.nn.Module(), heads, heads, heads, None, scaling=1, step=None, position_bias=heads
+        )

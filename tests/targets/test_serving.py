@@ -9,9 +9,10 @@ from support import ATOM, REBEL, read_json
 
 import rbln_quant
 from rbln_quant.families import Architecture
-from rbln_quant.scheme import Grid, QuantizationConfig
+from rbln_quant.quant.formats import INT8, Grid
 from rbln_quant.targets import Contents
 from rbln_quant.targets.native_sizes import paging
+from rbln_quant.targets.scheme import QuantizationConfig
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +90,7 @@ def test_a_block_obeys_every_rule_of_the_cache(seed):
     )
     config = {"model_type": chance.choice(["mistral", "gemma2"]), "sliding_window": window, "num_hidden_layers": 2}
     scheme = QuantizationConfig(weights="int8", kv_caches="fp16" if window else "fp8")
-    pages = paging(Contents(Architecture(config), scheme, Grid("int8")), length)
+    pages = paging(Contents(Architecture(config), scheme, Grid(INT8)), length)
     if pages is None:
         assert (window and window < length) or length == 64
         return

@@ -8,7 +8,7 @@ from ..options.declaration import as_flags
 from ..options.groups import HubOptions, JobOptions
 from ..planning.overview import overview
 from ..results import Generation, Inspection
-from ..scheme import QuantizationConfig
+from ..targets.scheme import QuantizationConfig
 from .command import command, open_model
 
 

@@ -23,10 +23,10 @@ from ..reporting.page import Page, is_report, render
 from ..reporting.public import public_comparison, public_evaluation, public_manifest, short_names
 from ..reporting.verdict import judge
 from ..results import Manifest, Report
-from ..scheme import QuantizationConfig
 from ..sizing.memory import device_notes, memory
 from ..sizing.serving import fewest_serving, with_current_serving, written_architecture, written_contents
 from ..targets import ATOM, REBEL, Npu, Optimum, npu_for
+from ..targets.scheme import QuantizationConfig
 from .command import command
 
 _LENGTHS, _BATCHES = (8192, 32768), (1, 8)
@@ -34,12 +34,13 @@ _LENGTHS, _BATCHES = (8192, 32768), (1, 8)
 
 def _workload(graph: GraphOptions, architecture: Architecture, manifest: Manifest) -> Workload:
     target, scheme = target_of(manifest), QuantizationConfig.from_dict(manifest["quantization"])
-    devices = fewest_serving(graph, written_contents(manifest, architecture), target)
+    contents = written_contents(manifest, architecture)
+    devices = fewest_serving(graph, contents, target)
     return Workload(
         max_seq_len=graph.max_seq_len or 0,
         batch_size=graph.batch_size or 1,
         num_devices=devices,
-        memory=memory(replace(graph, num_devices=devices), architecture, scheme, target) if devices else None,
+        memory=memory(replace(graph, num_devices=devices), contents.architecture, scheme, target) if devices else None,
         notes=device_notes(devices, architecture) if devices else [],
     )
 

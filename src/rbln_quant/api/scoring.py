@@ -21,7 +21,7 @@ from ..progress import log
 from ..reporting.card import has_our_card, write_card
 from ..reporting.comparing import best_of, gate_failures, verdict
 from ..reporting.usage import npu_of
-from ..results import MIXED_WITH, Candidate, Comparison, Evaluation, Manifest
+from ..results import BUILT_IN, MIXED_WITH, Candidate, Comparison, Evaluation, Manifest
 from ..sizing.memory import fewest_devices, memory
 from ..sizing.serving import fewest_serving
 from ..targets import ATOM, REBEL, npu_for, npu_named
@@ -121,6 +121,7 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
         own_notes = [_own_notes(checkpoint, reference, options) for checkpoint in checkpoints]
         evidence = [evidence_for(checkpoint, reference) for checkpoint in checkpoints]
         results, data_files = score(models, describe(reference) if reference else None, options)
+    sources = [name or BUILT_IN for name in data_sources(options.data)]
     for each, model, notes, found, (scores, observed) in zip(opened, models, own_notes, evidence, results, strict=True):
         manifest, notes = each.manifest, notes + observed.notes
         evaluation: Evaluation = {
@@ -128,9 +129,10 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
             "reference": str(options.reference) if reference else None,
             "reference_revision": reference.folder.revision if reference else None,
             "adapter": reference.adapter.folder.name if reference and reference.adapter else None,
-            "data": MIXED_WITH.join(name or "built-in" for name in data_sources(options.data)),
+            "data": MIXED_WITH.join(sources),
+            "sources": sources,
             "quantization": model.scheme.to_dict() if model.scheme else None,
-            "npu": npu_of(manifest) if manifest and not target_of(manifest).compile_obstacle else None,
+            "npu": npu_of(manifest) if manifest and not target_of(manifest).compiles_itself else None,
             "max_kl": options.max_kl,
             "min_cosine": options.min_cosine,
             "passed": True,
@@ -181,7 +183,7 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
 
 def _candidate(scored: _Scored, graph: GraphOptions) -> Candidate:
     model, scheme = scored.model, scored.model.scheme
-    architecture, target = model.source.architecture, model.target
+    architecture, target = (model.contents or model.source).architecture, model.target
     runs = not (scheme and npu_for(scheme).fp8) or npu_named(graph.npu).fp8
     try:
         target.check_model(architecture, graph.npu)
@@ -201,7 +203,7 @@ def _candidate(scored: _Scored, graph: GraphOptions) -> Candidate:
 
 def _graph(scored: Sequence[_Scored], options: CompareOptions) -> GraphOptions:
     models = [each.model for each in scored]
-    needs_rebel = any(model.target.compile_obstacle or (model.scheme and npu_for(model.scheme).fp8) for model in models)
+    needs_rebel = any(model.target.compiles_itself or (model.scheme and npu_for(model.scheme).fp8) for model in models)
     length = options.max_seq_len or min(DEFAULT_LENGTH, *(model.source.architecture.context for model in models))
     npu = options.npu or (REBEL if needs_rebel else ATOM).example
     return GraphOptions(npu=npu, max_seq_len=length, batch_size=options.batch_size)

@@ -16,8 +16,8 @@ from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, Preset, make_plan
 from ..reporting.public import public_manifest
 from ..reporting.usage import export_call
 from ..results import Written
-from ..scheme import QuantizationConfig
 from ..targets import FROM_PRETRAINED, SDKS, npu_for
+from ..targets.scheme import QuantizationConfig
 from .command import command, open_model
 
 

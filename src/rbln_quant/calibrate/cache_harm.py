@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..data.windows import Samples
 from ..formats.describe import Source
 from ..progress import track
+from ..quant.formats import FP8
 from ..quant.rounding import fake_quantize, scale_for
 from ..results import AttentionHarm, significant
 from ..runtime.reading import read_float_block
@@ -28,7 +29,7 @@ def attention_harm(query: Tensor, key: Tensor, scaling: float) -> Tensor:
     query = query[:, :, -_QUERIES:].unflatten(1, (key.shape[1], -1)) * scaling  # [B, kv heads, group, queries, D]
     positions = torch.arange(key.shape[2], device=key.device)
     future = positions[-_QUERIES:, None] < positions
-    rounded = fake_quantize(key, scale_for(key.abs().max(), "fp8"), "fp8")
+    rounded = fake_quantize(key, scale_for(key.abs().max(), FP8), FP8)
     exact, ours = ((query @ k[:, :, None].mT).masked_fill(future, -1e30).log_softmax(-1) for k in (key, rounded))
     kl = (exact.exp() * (exact - ours)).sum(-1).mean().clamp(min=0)
     spread = (key - key.mean(2, keepdim=True)).norm(dim=(2, 3))

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.windows import Samples
-from ..planning import Plan, steps
+from ..planning import Plan
+from ..planning.steps import BalanceColumns, RotateResidual, RotateValues
 from ..quant.factor import ridge_fit
 from ..quant.matmul import bf16_products
 from ..runtime.block import Block
@@ -36,13 +37,13 @@ class Calibration:
         self.streams = {"quantized": States(store)}
         self._fitter: Fitter | None = None
         self._rotation: Tensor | None = None  # of the residual stream
-        if rotate := plan.step(steps.RotateResidual):
+        if rotate := plan.method.rotate_residual:
             rotation = random_rotation(plan.source.architecture.hidden, rotate.seed)
             self._rotation = ranks.broadcast(rotation).to(store.device)
         self._gradients: Gradients | None = None
-        if weigh := plan.step(steps.WeighOutputs):
+        if weigh := plan.method.weigh_outputs:
             self._gradients = Gradients(weigh, self._runner, ranks=ranks, batches=self._batches)
-        if solve := plan.step(steps.Solve):
+        if solve := plan.method.solve:
             self.streams["float"] = States(store)
             self._fitter = Fitter(
                 plan=plan,
@@ -81,7 +82,7 @@ class Calibration:
         """In memory: as floats to be fitted, or as its final codes."""
         block = read_planned_block(self._plan, index)
         if not self._fitter:
-            block.round(search=bool(self._plan.step(steps.SearchScales)))
+            block.round(search=self._plan.method.search_scales)
             return block
         for name in block.projections.keys() - block.spec.routed:
             block.projections[name].weight = block.floats(name)
@@ -96,26 +97,26 @@ class Calibration:
         else:
             with self._precision():
                 self._measure(block)
-        if self._plan.step(steps.MeasureInputScales):
+        if self._plan.method.measure_input_scales:
             for feed in self._plan.folded_feeds(block.spec):
                 keep_scales_normal(block, feed)
 
     def _precision(self) -> AbstractContextManager[None]:
         """bf16's rounding is lost in that of int4 weights or fp8 inputs, but not in int8's."""
         scheme = self._plan.scheme
-        return bf16_products(scheme.weights == "int4" or scheme.activations == "fp8")
+        return bf16_products(scheme.weight_format.is_coarse or scheme.float_inputs)
 
     def _measure(self, block: Block) -> None:
         """Scales alone: one pass with the final weights, and without the rounding that is being measured."""
         module, states = self._runner.build(block), self.streams["quantized"]
-        device, dtype = self._runner.device, self._plan.scheme.activations
+        device, format = self._runner.device, self._plan.scheme.input_format
         with ExitStack() as stack:
             stack.enter_context(counting_tokens(block, module, self._ranks))
-            if cache := self._plan.step(steps.MeasureCacheScales):
+            if cache := self._plan.method.measure_cache_scales:
                 stack.enter_context(measuring_cache(cache, block, module, device=device, ranks=self._ranks))
-            if inputs := self._plan.step(steps.MeasureInputScales):
+            if format and (inputs := self._plan.method.measure_input_scales):
                 stack.enter_context(
-                    measuring_inputs(inputs, block, module, dtype=dtype, device=device, ranks=self._ranks)
+                    measuring_inputs(inputs, block, module, format=format, device=device, ranks=self._ranks)
                 )
             for batch, hidden in enumerate(states):
                 states[batch] = self._runner.run(module, block.index, hidden, batch)
@@ -125,21 +126,21 @@ class Calibration:
         for name, projection in block.projections.items():
             if name not in block.spec.routed:
                 projection.weight = block.floats(name).to(device)
-        for step in self._plan.steps:
+        for step in self._plan.method.transforms:
             match step:
-                case steps.RotateResidual() if self._rotation is not None:
+                case RotateResidual() if self._rotation is not None:
                     rotate_residual(block, self._rotation)
-                case steps.RotateValues(seed) if attention:
+                case RotateValues(seed) if attention:
                     rotation = head_rotation(attention.head_dim, seed + 1 + block.index)
                     rotate_values(block, self._ranks.broadcast(rotation).to(device))
-                case steps.BalanceColumns():
+                case BalanceColumns():
                     for feed in block.spec.feeds:
                         if feed.takes_gains:
                             balance_columns(block, feed)
 
     def conclude(self) -> OuterMaps:
         """What the head must do: absorb the final norm's weight, undo the rotation, and correct the stream."""
-        source, fit = self._plan.source, self._plan.step(steps.FitHead)
+        source, fit = self._plan.source, self._plan.method.fit_head
         rotation = None if self._rotation is None else self._rotation.cpu()
         if rotation is None and fit is None:
             return OuterMaps()

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..families import Feed
+from ..families import Branch, Feed
 from ..planning import Plan
 from ..quant.matmul import product
 from ..quant.solver import work_values
 from ..runtime.block import Block
-from ..runtime.experts import Routes
+from ..runtime.experts import Experts, Routes
 from ..runtime.hooks import inputs_of, watching_input
 from ..runtime.modules import fill_experts, linear_module, set_weight
 from ..runtime.ranks import Ranks
@@ -99,18 +99,18 @@ class ExpertFitter:
     forward: Callable[[int], Tensor]  # the block on a batch of the quantized stream
     solver: FeedSolver
 
-    def fit(self, float_inputs: States) -> None:
+    def fit(self, branch: Branch, float_inputs: States) -> None:
         """`float_inputs` are the experts' inputs in the float model. They are used up."""
-        block, experts = self.block, self.block.spec.experts
+        block, experts = self.block, branch.experts
         assert experts
-        fits_routed = experts.linears[0] in block.spec.projections
-        if fits_routed or experts.shared:
+        fits_routed = block.projections[experts.linears[0]].grid is not None
+        if fits_routed or branch.feeds:
             inputs, routes = self._routing(len(float_inputs))
             if fits_routed:
                 self._fit_routed(inputs, float_inputs, routes)
-            if experts.shared:
-                self._fit_shared(*experts.shared, inputs, float_inputs)
-                for feed in experts.shared:
+            if branch.feeds:
+                self._fit_shared(branch.feeds[0], branch.exit, inputs, float_inputs)
+                for feed in branch.feeds:
                     for name in feed.readers:
                         self.module.set_submodule(name, linear_module(block, name, dynamic=self.plan.scheme.dynamic))
             inputs.clear()
@@ -170,7 +170,7 @@ class ExpertFitter:
         targets = [self._float_outputs(mlp) for mlp in mlps]
         roundings = [self._input_rounding(mlp.entry, mlp.ours) for mlp in mlps]
         self.solver.solve(entries, list(map(self._entry_moments, mlps, roundings)), counts)
-        self.solver.solve(exits, list(map(self._exit_moments, mlps, roundings, targets)), counts)
+        self.solver.solve(exits, list(map(self._exit_moments, mlps, roundings, targets)), counts, are_exits=True)
 
     def _float_outputs(self, mlp: _Mlp) -> States:
         inner, writer = self._inner(mlp.entry), self._floats(mlp.exit.readers[0])
@@ -199,9 +199,10 @@ class ExpertFitter:
     def _inner(self, entry: Feed) -> Callable[[Tensor], Tensor]:
         """From an MLP's input to its down projection's."""
         assert self.block.spec.experts
-        activation = self.module.get_submodule(self.block.spec.experts.module).get_submodule("act_fn")
+        experts = self.module.get_submodule(self.block.spec.experts.module)
+        assert isinstance(experts, Experts)
         gate, up = map(self._floats, entry.readers)
-        return lambda x: activation(product(x, gate)) * product(x, up)
+        return lambda x: experts.gating(product(x, gate), product(x, up))
 
     def _input_rounding(self, feed: Feed, inputs: States) -> InputRounding:
         return choose_input_rounding(self.plan, self.block, feed, inputs=inputs, ranks=self.ranks)

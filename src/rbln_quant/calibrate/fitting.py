@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from ..data.windows import spread
 from ..families import Branch, Feed
-from ..planning import Plan, steps
+from ..planning import Plan
+from ..planning.steps import Solve
 from ..runtime.block import Block
 from ..runtime.hooks import input_of, replaying, watching_input, watching_output
 from ..runtime.modules import linear_module, set_tensors
@@ -45,6 +46,7 @@ class _Trace:
     float_inputs: States  # of its first linears
     targets: States  # what its last linear should output, less its bias
     outputs: States  # of the quantized branch, once it is finished
+    inner_inputs: list[States]  # of each of its inner feeds, in the float model
     exit_weights: list[Tensor] = field(default_factory=list)
     tuple_length: int | None = None  # if the module returns a tuple, which opens with its output
     flat: bool = False  # the module works on [tokens, channels]
@@ -56,6 +58,10 @@ class _Trace:
 
 def _by_sequence(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return values.reshape(*shape[:2], -1)
+
+
+def _keep(states: States, shape: tuple[int, ...], values: Tensor) -> None:
+    states.append(_by_sequence(values, shape))
 
 
 def _stream_reader(entry: Feed) -> str:
@@ -75,7 +81,7 @@ class _Pass:
 @dataclass(frozen=True, kw_only=True)
 class Fitter:
     plan: Plan
-    settings: steps.Solve
+    settings: Solve
     runner: Runner
     ranks: Ranks
     store: Store
@@ -85,7 +91,7 @@ class Fitter:
     gradients: Gradients | None
 
     def fit(self, block: Block) -> None:
-        cache, attention = self.plan.step(steps.MeasureCacheScales), block.spec.attention
+        cache, attention = self.plan.method.measure_cache_scales, block.spec.attention
         if cache and cache.align_keys and attention and attention.paired_halves:
             align_keys(block, self._queries_and_keys(block), self.ranks)
         module = self.runner.build(block)
@@ -99,10 +105,13 @@ class Fitter:
         for trace in traces:
             if trace.branch.entry:
                 self._fit_entry(work, trace, trace.branch.entry)
+            for feed, float_inputs in zip(trace.branch.inner, trace.inner_inputs, strict=True):
+                self._fit_inner(work, feed, float_inputs, trace.exit_weights)
             self._fit_exit(work, trace)
             work.finished.append(trace)
-        if block.spec.experts:
-            self._fit_experts(work, expert_inputs)
+        for branch in block.spec.branches:
+            if branch.experts:
+                self._fit_experts(work, branch, expert_inputs)
         for batch in range(len(self.quantized)):
             self.quantized[batch] = self._forward(work, batch)
         for trace in work.finished:
@@ -118,7 +127,7 @@ class Fitter:
                 input_of(module.get_submodule(branch.writer), forward)
                 yield seen.pop()
 
-    def _fit_experts(self, work: _Pass, float_inputs: States) -> None:
+    def _fit_experts(self, work: _Pass, branch: Branch, float_inputs: States) -> None:
         ExpertFitter(
             plan=self.plan,
             ranks=self.ranks,
@@ -127,7 +136,7 @@ class Fitter:
             module=work.module,
             forward=partial(self._forward, work),
             solver=work.solver,
-        ).fit(float_inputs)
+        ).fit(branch, float_inputs)
 
     def _forward(self, work: _Pass, batch: int) -> Tensor:
         """The block on a batch of the quantized stream."""
@@ -151,8 +160,15 @@ class Fitter:
         """Take the float stream through the block, which is still in float, and keep what each branch does."""
         block, store = work.block, self.store
         traces = [
-            _Trace(branch, float_inputs=States(store), targets=States(store), outputs=States(store))
+            _Trace(
+                branch,
+                float_inputs=States(store),
+                targets=States(store),
+                outputs=States(store),
+                inner_inputs=[States(store) for _ in branch.inner],
+            )
             for branch in block.spec.branches
+            if not branch.experts
         ]
         for batch, hidden in enumerate(self.floats):
             self.floats[batch] = self._trace_batch(work, traces, hidden, batch)
@@ -163,8 +179,10 @@ class Fitter:
         inputs: list[Tensor] = []
         outputs: list[Tensor | tuple[Tensor, ...]] = []
         with ExitStack() as stack:
-            for branch in work.block.spec.branches:
-                part = work.module.get_submodule
+            for trace in traces:
+                branch, part = trace.branch, work.module.get_submodule
+                for feed, seen in zip(branch.inner, trace.inner_inputs, strict=True):
+                    stack.enter_context(watching_input(part(feed.readers[0]), partial(_keep, seen, hidden.shape)))
                 if branch.entry:
                     stack.enter_context(watching_input(part(_stream_reader(branch.entry)), streams.append))
                     stack.enter_context(watching_input(part(branch.entry.readers[0]), inputs.append))
@@ -201,10 +219,23 @@ class Fitter:
                 weights[-1][:, 0] = max(1, self.settings.sink_share * shape[1]) ** 0.5
             if not branch.post_norm:
                 trace.targets[batch] = trace.targets[batch] - stream / branch.multiplier
+        self._fit_readers(work, feed, inputs=inputs, float_inputs=trace.float_inputs, weights=weights)
+
+    def _fit_inner(self, work: _Pass, feed: Feed, float_inputs: States, weights: list[Tensor]) -> None:
+        inputs = States(
+            self.store, (self._input_of(work, feed.readers[0], batch) for batch in range(len(self.quantized)))
+        )
+        self._fit_readers(work, feed, inputs=inputs, float_inputs=float_inputs, weights=weights)
+
+    def _fit_readers(
+        self, work: _Pass, feed: Feed, *, inputs: States, float_inputs: States, weights: list[Tensor]
+    ) -> None:
+        """They undo the error in their inputs, which are used up."""
+        block = work.block
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
-        moments = weighted_moments(rounding.errors(inputs, trace.float_inputs, weights), self.ranks)
+        moments = weighted_moments(rounding.errors(inputs, float_inputs, weights), self.ranks)
         inputs.clear()
-        trace.float_inputs.clear()
+        float_inputs.clear()
         work.solver.solve([feed], [moments], [self.tokens])
 
         set_tensors(work.module, {name: v for name, v in block.vectors.items() if name.startswith(f"{feed.source}.")})
@@ -215,7 +246,7 @@ class Fitter:
     def _fit_exit(self, work: _Pass, trace: _Trace) -> None:
         block, branch, feed = work.block, trace.branch, trace.branch.exit
         device = self.runner.device
-        cache = self.plan.step(steps.MeasureCacheScales) if branch == block.spec.attention_branch else None
+        cache = self.plan.method.measure_cache_scales if branch == block.spec.attention_branch else None
         with measuring_cache(cache, block, work.module, device=device, ranks=self.ranks) if cache else nullcontext():
             batches = range(len(self.quantized))
             inputs = States(self.store, (self._input_of(work, branch.writer, batch) for batch in batches))
@@ -223,7 +254,7 @@ class Fitter:
         pairs = zip(map(rounding.rounded, inputs), trace.targets, trace.exit_weights, strict=True)
         moments = weighted_moments(pairs, self.ranks)
         trace.targets.clear()
-        work.solver.solve([feed], [moments], [self.tokens])
+        work.solver.solve([feed], [moments], [self.tokens], are_exits=True)
 
         writer = linear_module(block, branch.writer, dynamic=self.plan.scheme.dynamic).to(device)
         for values in inputs:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..families import Feed
-from ..planning import Plan, steps
+from ..planning import Plan
+from ..quant.formats import FP8, NumberFormat
 from ..quant.rounding import fake_quantize, fake_quantize_per_token
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
@@ -20,7 +21,7 @@ _ALIGN_STEPS, _ALIGN_STRIDE = 8, 4  # gains tried within an octave, on every fou
 
 @dataclass(frozen=True)
 class InputRounding:
-    dtype: str = "fp16"
+    format: NumberFormat | None = None
     gain: Tensor | None = None  # for each channel
     scale: float | None = None  # None for one per token
 
@@ -28,11 +29,11 @@ class InputRounding:
         return values if self.gain is None else values * self.gain
 
     def rounded(self, values: Tensor) -> Tensor:
-        if self.dtype == "fp16":
+        if self.format is None:
             return values
         if self.scale is None:
             return fake_quantize_per_token(self.scaled(values))
-        return fake_quantize(self.scaled(values), self.scale, self.dtype)
+        return fake_quantize(self.scaled(values), self.scale, self.format)
 
     def errors(self, ours: States, theirs: States, weights: list[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Batch by batch: the rounded inputs, what they miss of the float model's, and the tokens' weights."""
@@ -43,29 +44,29 @@ class InputRounding:
 
 def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: States, ranks: Ranks) -> InputRounding:
     """The gains are folded into the block, and its readers get the scale. `inputs` are from before the gains."""
-    dtype = plan.scheme.activations
-    if dtype == "fp16":
+    format = plan.scheme.input_format
+    if format is None or block.projections[feed.readers[0]].grid is None:
         return InputRounding()
     # Gains on rows go into their scales, which per-tensor fp8 lacks. On values, they would outdate a measured V scale.
     takes_gains = feed.through == "norm" or (feed.through == "rows" and not plan.grid.per_tensor)
-    smooth = plan.step(steps.SmoothInputs) if takes_gains else None
+    smooth = plan.method.smooth_inputs if takes_gains else None
     gain = torch.ones_like(inputs[0][0, 0])
     if smooth:
         peaks = ranks.max(torch.stack([values.abs().amax((0, 1)) for values in inputs]).amax(0))
         gain = centred(peaks**-smooth.strength)
 
     scale = None
-    if measure := plan.step(steps.MeasureInputScales):
-        observer = input_observer(measure, block, feed, dtype=dtype, device=gain.device)
+    if measure := plan.method.measure_input_scales:
+        observer = input_observer(measure, block, feed, format=format, device=gain.device)
         for values in inputs:
             observer.see(values * gain if smooth else values)
         scale, seen = observer.choose_scale(ranks, headroom=smooth.headroom if smooth else 1.0)
         set_input_scale(block, feed, scale, seen)
-        if takes_gains and plan.step(steps.AlignInputs):
+        if takes_gains and plan.method.align_inputs:
             gain = gain * _aligned(inputs, gain / scale, ranks)
     if feed.takes_gains:
         block.rescale(feed, gain)
-    return InputRounding(dtype, gain, scale)
+    return InputRounding(format, gain, scale)
 
 
 def _aligned(inputs: States, to_codes: Tensor, ranks: Ranks) -> Tensor:
@@ -74,6 +75,6 @@ def _aligned(inputs: States, to_codes: Tensor, ranks: Ranks) -> Tensor:
     errors = []
     for values in inputs:
         sample = values.flatten(0, 1)[1::_ALIGN_STRIDE] * to_codes
-        by_gain = [fake_quantize(sample, 1 / gain, "fp8").sub_(sample).square_().sum(0) for gain in gains]
+        by_gain = [fake_quantize(sample, 1 / gain, FP8).sub_(sample).square_().sum(0) for gain in gains]
         errors.append(torch.stack(by_gain))
     return gains[ranks.sum(torch.stack(errors).sum(0)).argmin(0)]

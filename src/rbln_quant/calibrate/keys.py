@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..families import Role
+from ..quant.formats import FP8
 from ..quant.rounding import fake_quantize, scale_for
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
@@ -29,14 +30,14 @@ def _turned(heads: Tensor, cos: Tensor | float, sin: Tensor | float) -> Tensor:
 
 def _score_noise(queries: Tensor, keys: Tensor) -> Tensor:
     """[angles * gains, key heads, pairs], from two of [B, heads, T, D]. The first token is unlike the others."""
-    scale = scale_for(2 * keys.abs().max(), "fp8").log2().ceil().exp2()  # with room for a pair in one channel
+    scale = scale_for(2 * keys.abs().max(), FP8).log2().ceil().exp2()  # with room for a pair in one channel
     queries, keys = queries[:, :, 1::_STRIDE].unflatten(1, (keys.shape[1], -1)), keys[:, :, 1::_STRIDE]
     noises = []
     for angle in _ANGLES:
         energies = _turned(queries, math.cos(angle), math.sin(angle)).square_().sum((0, 2, 3))
         turned = _turned(keys, math.cos(angle), math.sin(angle))
         for gain in _GAINS:
-            errors = fake_quantize(turned, scale / gain, "fp8").sub_(turned).square_().sum((0, 2))
+            errors = fake_quantize(turned, scale / gain, FP8).sub_(turned).square_().sum((0, 2))
             noises.append((errors * energies).unflatten(1, (2, -1)).sum(1))
     return torch.stack(noises) / max(1, keys.shape[0] * keys.shape[2])
 

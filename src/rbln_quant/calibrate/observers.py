@@ -10,17 +10,14 @@ from torch import Tensor, nn
 from ..errors import RblnQuantError
 from ..families import Feed
 from ..planning.steps import MeasureCacheScales, MeasureInputScales
+from ..quant.formats import FP8, NumberFormat
 from ..quant.rounding import fake_quantize_plain
 from ..results import Range, significant
 from ..runtime.block import Block
 from ..runtime.hooks import watching_input
 from ..runtime.ranks import Ranks
-from ..scheme import CODE_RANGE
 from .cache_harm import attention_harm, mean_harm, watching_attention
 
-# fp8 is a floating format, so its headroom is nearly free. A power of two keeps the peak on a level of the grid, and a
-# model's few massive activations always come close to that peak.
-HEADROOM = {"fp8": 2.0, "int8": 1.05}
 PERCENTILE = 0.99999
 
 # Magnitudes are counted by the upper bits of their float32 form: 32 bins to an octave, whatever the range.
@@ -30,9 +27,9 @@ _MINMAX_STRIDE = 61  # min-max needs the counts only for the manifest, so a samp
 
 
 class Observer:
-    def __init__(self, name: str, dtype: str, method: str, device: torch.device | None = None) -> None:
+    def __init__(self, name: str, format: NumberFormat, method: str, device: torch.device | None = None) -> None:
         self._name = name
-        self._dtype = dtype
+        self._format = format
         self._method = method
         self._peak = torch.zeros(1, device=device)
         self._counts = torch.zeros(_BINS + _NOT_FINITE_BINS, dtype=torch.int64, device=device)
@@ -58,22 +55,24 @@ class Observer:
             )
         sizes = ((torch.arange(1, _BINS, dtype=torch.int32) << _SHIFT) + (1 << _SHIFT - 1)).view(torch.float32)
         sizes, counts = sizes[counts > 0].clamp(max=peak), counts[counts > 0]
-        top, limit = CODE_RANGE[self._dtype][1], peak
+        top, limit = self._format.high, peak
         if self._method == "percentile":
             limit = float(sizes[torch.searchsorted(counts.cumsum(0), PERCENTILE * counts.sum())])
         elif self._method == "mse":
             limits = peak * torch.logspace(0, -8, 65, base=2)[:, None]
-            errors = (fake_quantize_plain(sizes, limits / top, self._dtype) - sizes).double().square() @ counts
+            errors = (fake_quantize_plain(sizes, limits / top, self._format) - sizes).double().square() @ counts
             limit = float(limits[errors.argmin()])
-        scale = float(torch.tensor(limit * HEADROOM[self._dtype] * headroom / top))
+        scale = float(torch.tensor(limit * self._format.headroom * headroom / top))
         if power_of_two:
             scale = 2.0 ** math.ceil(math.log2(scale))
-        lost = counts[fake_quantize_plain(sizes, scale, self._dtype) == 0].sum() / counts.sum().clamp(min=1)
+        lost = counts[fake_quantize_plain(sizes, scale, self._format) == 0].sum() / counts.sum().clamp(min=1)
         return scale, Range(peak=significant(peak), limit=significant(scale * top), zeroed=round(float(lost), 4))
 
 
-def input_observer(step: MeasureInputScales, block: Block, feed: Feed, *, dtype: str, device: torch.device) -> Observer:
-    return Observer(f"the input of {block.full_name(feed.readers[0])}", dtype, step.observer, device)
+def input_observer(
+    step: MeasureInputScales, block: Block, feed: Feed, *, format: NumberFormat, device: torch.device
+) -> Observer:
+    return Observer(f"the input of {block.full_name(feed.readers[0])}", format, step.observer, device)
 
 
 def set_input_scale(block: Block, feed: Feed, scale: float, seen: Range) -> None:
@@ -84,10 +83,20 @@ def set_input_scale(block: Block, feed: Feed, scale: float, seen: Range) -> None
 
 @contextmanager
 def measuring_inputs(
-    step: MeasureInputScales, block: Block, module: nn.Module, *, dtype: str, device: torch.device, ranks: Ranks
+    step: MeasureInputScales,
+    block: Block,
+    module: nn.Module,
+    *,
+    format: NumberFormat,
+    device: torch.device,
+    ranks: Ranks,
 ) -> Iterator[None]:
     """Set the block's input scales from what passes through `module` meanwhile."""
-    observers = {feed: input_observer(step, block, feed, dtype=dtype, device=device) for feed in block.spec.feeds}
+    observers = {
+        feed: input_observer(step, block, feed, format=format, device=device)
+        for feed in block.spec.feeds
+        if block.projections[feed.readers[0]].grid
+    }
     with ExitStack() as stack:
         for feed, observer in observers.items():
             stack.enter_context(watching_input(module.get_submodule(feed.readers[0]), observer.see))
@@ -105,8 +114,8 @@ def measuring_cache(
         yield
         return
     place = block.full_name(block.spec.attention.module)
-    keys = Observer(f"the keys of {place}", "fp8", step.observer, device)
-    values = Observer(f"the values of {place}", "fp8", step.observer, device)
+    keys = Observer(f"the keys of {place}", FP8, step.observer, device)
+    values = Observer(f"the values of {place}", FP8, step.observer, device)
     harm: list[Tensor] = []
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:

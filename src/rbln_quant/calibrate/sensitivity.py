@@ -124,6 +124,8 @@ class Gradients:
         spec, sizes = block.spec, {}
         for name in spec.projections:
             linear = spec.linears[name]
+            if block.projections[name].grid is None:
+                continue
             if linear.role in (Role.QUERY, Role.KEY) and spec.attention:
                 sizes[name] = spec.attention.head_dim
             elif self.step.whole_model and linear.role != Role.VALUE:

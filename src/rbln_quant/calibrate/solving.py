@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ..families import Feed
-from ..planning import Plan, steps
+from ..planning import Plan
+from ..planning.steps import Solve
 from ..quant.factor import ridge_fit
-from ..quant.rounding import TORCH_DTYPE, scale_for
+from ..quant.formats import Grid
+from ..quant.rounding import block_scales, code_dtype
 from ..quant.solver import Solver
 from ..quant.two_sided import Sensitivity, solve_two_sided
 from ..quant.weight import QuantizedWeight, from_codes
@@ -31,68 +33,83 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class FeedSolver:
     plan: Plan
-    settings: steps.Solve
+    settings: Solve
     ranks: Ranks
     block: Block
     sensitivities: dict[str, Sensitivity]  # by linear, where known; they are used up
 
-    def solve(self, feeds: Sequence[Feed], moments: Sequence[Moments], tokens: Sequence[int]) -> None:
+    def solve(
+        self, feeds: Sequence[Feed], moments: Sequence[Moments], tokens: Sequence[int], *, are_exits: bool = False
+    ) -> None:
         """Feeds of one shape, together. The fewer a feed's tokens, the more damping, and the less it is refitted.
 
-        `cross` pairs an entry's inputs with their error, and an exit's with the outputs that it should give.
+        `cross` pairs the inputs with their error or, for exits, with the outputs that they should give.
         """
+        grid = self.block.projections[feeds[0].readers[0]].grid
+        if grid is None:
+            return
         hessians, crosses = _stacked([each.hessian for each in moments]), _stacked([each.cross for each in moments])
         counts = hessians.new_tensor(tokens).clamp(min=1)[:, None]
-        targets = self._refitted(feeds, hessians=hessians, crosses=crosses, tokens=counts)
+        targets = self._refitted(feeds, hessians=hessians, crosses=crosses, tokens=counts, are_exits=are_exits)
         dampings = self.settings.damping + _SCARCITY_DAMPING * hessians.shape[1] / counts
-        solver = Solver.prepare(hessians, self.plan.grid.dtype, dampings, self.block.full_name(feeds[0].readers[0]))
+        solver = Solver.prepare(hessians, grid.format, dampings, self.block.full_name(feeds[0].readers[0]))
         boosted = (dampings * solver.boosts).where(solver.boosts > 1, 0)[:, 0].tolist()
 
+        width = grid.block_size[1] if grid.block_size else None
         heights = [self.block.spec.linears[name].shape[0] for name in feeds[0].readers]
         by_reader = zip(*(feed.readers for feed in feeds), strict=True)
         for names, target in zip(by_reader, targets.split(heights, 1), strict=True):
-            codes, scales = self._solve_readers(solver, names, target)
-            errors = _output_errors(hessians, target, codes, scales)
-            codes, scales = codes.to(TORCH_DTYPE[self.plan.grid.dtype]).cpu(), scales.cpu()
+            codes, scales = self._solve_readers(solver, names, target, grid)
+            errors = _output_errors(hessians, target, codes, scales, width=width)
+            codes, scales = codes.to(code_dtype(grid.format)).cpu(), scales.cpu()
             for number, name in enumerate(names):
                 reader = self.block.projections[name]
-                reader.weight = QuantizedWeight(codes[number], scales[number], self.plan.grid.group_size or 0)
+                reader.weight = QuantizedWeight(codes[number], scales[number], width or 0)
                 reader.error, reader.damping = errors[number], boosted[number] or None
 
-    def _refitted(self, feeds: Sequence[Feed], *, hessians: Tensor, crosses: Tensor, tokens: Tensor) -> Tensor:
+    def _refitted(
+        self, feeds: Sequence[Feed], *, hessians: Tensor, crosses: Tensor, tokens: Tensor, are_exits: bool
+    ) -> Tensor:
         """Each feed's readers' weights, one below the other."""
-        block, refit, first = self.block, self.plan.step(steps.Refit), feeds[0]
+        block, refit, first = self.block, self.plan.method.refit, feeds[0]
         weights = _stacked([torch.cat([block.floats(name) for name in feed.readers]) for feed in feeds])
         if refit is None:
             return weights
         scarcity = (refit.reference_tokens * block.architecture.hidden / tokens).sqrt()
         name = block.full_name(first.readers[0])
-        if first.through != "norm" and all(first != branch.entry for branch in block.spec.branches):
+        if are_exits:
             return ridge_fit(hessians, crosses, refit.exit_ridge * scarcity, name, priors=weights)
         if refit.entry_ridge is None:
             return weights
         return weights.add_(weights @ ridge_fit(hessians, crosses, refit.entry_ridge * scarcity, name))
 
-    def _solve_readers(self, solver: Solver, names: Sequence[str], targets: Tensor) -> tuple[Tensor, Tensor]:
-        grid = self.plan.grid
-        fixed = self.ranks.max(scale_for(targets.abs().amax((1, 2)), grid.dtype)) if grid.per_tensor else None
-        solve_rows = partial(self._solve_rows, solver, fixed)
+    def _solve_readers(
+        self, solver: Solver, names: Sequence[str], targets: Tensor, grid: Grid
+    ) -> tuple[Tensor, Tensor]:
+        fixed = None  # scales that rows share are set beforehand
+        if grid.shares_rows:
+            size = grid.block_size or (targets.shape[1], targets.shape[2])
+            fixed = self.ranks.max(block_scales(targets, grid.format, size))
+        solve_rows = partial(self._solve_rows, solver, fixed, grid)
         if names[0] not in self.sensitivities:
             return solve_rows(targets)
         (name,) = names
         return solve_two_sided(targets, self.sensitivities.pop(name), solve_rows, self.block.full_name(name))
 
-    def _solve_rows(self, solver: Solver, fixed: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _solve_rows(self, solver: Solver, fixed: Tensor | None, grid: Grid, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each rank takes some of the rows."""
-        height, group_size = targets.shape[1], self.plan.grid.group_size
-        rows = targets[:, self.ranks.share(height)]
-        codes, scales = solver.solve(rows, trials=self.settings.trials, scale=fixed, group_size=group_size)
+        height, width = targets.shape[1], grid.block_size[1] if grid.block_size else None
+        rows = self.ranks.share(height)
+        fixed = None if fixed is None else fixed[:, rows]
+        codes, scales = solver.solve(targets[:, rows], trials=self.settings.trials, scale=fixed, group_size=width)
         return self.ranks.join(codes, height), self.ranks.join(scales, height)
 
 
-def _output_errors(hessians: Tensor, targets: Tensor, codes: Tensor, scales: Tensor) -> list[float]:
+def _output_errors(
+    hessians: Tensor, targets: Tensor, codes: Tensor, scales: Tensor, *, width: int | None
+) -> list[float]:
     """The rounding's relative error in each linear's output, on the calibration data."""
     step = max(1, targets.shape[1] // _ERROR_ROWS)
-    targets, results = targets[:, ::step], from_codes(codes[:, ::step], scales[:, ::step])
+    targets, results = targets[:, ::step], from_codes(codes[:, ::step], scales[:, ::step], width)
     error, norm = (((rows @ hessians) * rows).sum((1, 2)).clamp(min=0) for rows in (results - targets, targets))
     return [significant(each) for each in (error / norm).sqrt().where(norm > 0, 0).tolist()]

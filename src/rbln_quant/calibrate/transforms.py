@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..families import Feed
-from ..quant.matmul import product
 from ..runtime.block import Block
 
 _GAIN_LIMIT = 1e3
@@ -43,35 +42,10 @@ def rotate_residual(block: Block, rotation: Tensor) -> None:
     """Make the block work on h @ rotation.T. RMSNorm commutes with that once its weight has moved into the readers."""
     offset = block.architecture.spec.norm_offset
     for branch in block.spec.branches:
-        assert branch.entry
-        norm = f"{branch.entry.source}.weight"
-        folded = rotation * (block.vectors[norm] + offset).to(rotation.device)
+        norm = f"{branch.norm}.weight"
+        block.map_inputs(branch.stream_readers, rotation * (block.vectors[norm] + offset).to(rotation.device))
         block.vectors[norm] = torch.full_like(block.vectors[norm], 1 - offset)
-        for name in branch.entry.all_readers:
-            block.projections[name].weight = product(block.floats(name), folded)
-        block.projections[branch.writer].weight = product(rotation, block.floats(branch.writer).T)
-        bias = f"{branch.writer}.bias"
-        if bias in block.vectors:
-            block.vectors[bias] = rotation.cpu() @ block.vectors[bias]
-    _rotate_experts(block, rotation)
-
-
-def _rotate_experts(block: Block, rotation: Tensor) -> None:
-    """Routed experts stay on disk, and get their new basis as each one is read."""
-    experts, offset = block.spec.experts, block.architecture.spec.norm_offset
-    if experts is None:
-        return
-    norm = f"{experts.norm}.weight"
-    folded = rotation * (block.vectors[norm] + offset).to(rotation.device)
-    block.vectors[norm] = torch.full_like(block.vectors[norm], 1 - offset)
-    block.map_expert_inputs(folded)
-    block.expert_output_map = rotation
-    if experts.shared:
-        entry, exit = experts.shared
-        for name in entry.readers:
-            block.projections[name].weight = product(block.floats(name), folded)
-        for name in exit.readers:
-            block.projections[name].weight = product(rotation, block.floats(name).T)
+        block.map_outputs(branch.stream_writers, rotation)
 
 
 def rotate_values(block: Block, rotation: Tensor) -> None:

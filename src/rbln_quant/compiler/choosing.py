@@ -32,7 +32,7 @@ def _length(options: PlanOptions, architecture: Architecture) -> int:
 
 def _place(outline: Outline, offer: Offer | None, asked: GraphOptions, options: PlanOptions) -> Placement:
     """Without an offer, the float model as it is."""
-    architecture = outline.architecture
+    architecture = offer.contents.architecture if offer else outline.architecture
     scheme, target = (offer.scheme, offer.target) if offer else (None, SDKS[DEFAULT_SDK])
     counts = served_counts(asked, offer.contents, target) if offer else preferred_counts(architecture, target)
     most = max((n for n in counts if n in USUAL_DEVICE_COUNTS), default=1)

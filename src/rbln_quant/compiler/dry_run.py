@@ -1,5 +1,6 @@
 """The dry run: the simulator, and beside it the vendor's own loader and graph over our operators."""
 
+import copy
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..errors import RblnQuantError
 from ..families import Architecture
-from ..families.sample_image import SampleImage, sample_image
+from ..families.sample_image import Pixels, SampleImage
 from ..formats.checkpoint import Checkpoint
 from ..options.groups import FLASH, GraphOptions
 from ..results import Settings
@@ -24,7 +25,7 @@ _MOST_SEQUENCES = 4  # more would show nothing new, and each one fills its part 
 _TEXT_BEFORE_IMAGE = 3
 _MOST_TEXT_AROUND_IMAGE = 521
 # Relative L2 error of the outputs. With an fp8 cache, a last-bit difference can flip a key's rounding.
-TOLERANCE = {"fp16": 1e-3, "fp8": 5e-2}
+_TOLERANCE, _TOLERANCE_WITH_CACHE = 1e-3, 5e-2
 
 Rows = list[list[int]]
 
@@ -34,6 +35,27 @@ class Findings:
     checked: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     error: float | None = None  # of the vendor's outputs against the simulator's, if both ran
+
+
+def _sample_image(architecture: Architecture, most_tokens: int | None) -> SampleImage:
+    """`most_tokens` is what the tower is compiled for, in a family whose images vary in size."""
+    from transformers import AutoConfig
+
+    assert architecture.spec.tower
+    config = AutoConfig.for_model(**copy.deepcopy(architecture.float_config()))
+    reserved = [value for key, value in config.to_dict().items() if key.endswith(("_token_id", "_token_index"))]
+    image = architecture.spec.tower.sample(config, most_tokens or 0)
+    return replace(image, reserved=frozenset(token for token in reserved if isinstance(token, int)))
+
+
+def _image_inputs(image: SampleImage, ids: list[int]) -> dict[str, Tensor]:
+    """The processor's outputs, other than the ids and their mask, for one sequence."""
+    random = torch.Generator().manual_seed(0)
+    types = {image.types: [[int(token == image.marked) for token in ids]]} if image.types else {}
+    return {
+        name: torch.rand(values.shape, generator=random) if isinstance(values, Pixels) else torch.tensor(values)
+        for name, values in (image.tensors | types).items()
+    }
 
 
 def _random_text(architecture: Architecture, lengths: list[int], reserved: frozenset[int] = frozenset()) -> Rows:
@@ -54,7 +76,7 @@ def _prompts(graph: GraphOptions, architecture: Architecture, sdk: Optimum) -> t
     chunk, room = graph.prefill_chunk_size or 0, (graph.max_seq_len or 0) - _STEPS
     if not architecture.sees_images:
         return _text_prompts(graph, architecture, room), None
-    image = sample_image(architecture, graph.max_image_tokens)
+    image = _sample_image(architecture, graph.max_image_tokens)
     in_one_chunk = min(room, chunk)
     # The text after an image may start a chunk of its own, all of which is written to the cache.
     room = in_one_chunk if sdk.route(architecture).prefills_at_once else max(room - chunk, in_one_chunk)
@@ -73,7 +95,7 @@ def _batch(prompts: Rows, image: SampleImage | None) -> dict[str, Tensor]:
         padding = [0] * (width - len(prompt))
         text = {"input_ids": padding + prompt, "attention_mask": padding + [1] * len(prompt)}
         row = {name: torch.tensor([values]) for name, values in text.items()}
-        rows.append(row | image.inputs(padding + prompt) if image else row)
+        rows.append(row | _image_inputs(image, padding + prompt) if image else row)
     return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
@@ -81,7 +103,7 @@ def _simulate(simulator: Simulator, prompts: Rows, image: SampleImage | None, to
     """Logits [batch, steps, vocabulary], along `tokens` or else greedily. Without a head, the last hidden states."""
     if simulator.headless:
         return torch.stack([simulator.prefill(ids, slot, every_position=True) for slot, ids in enumerate(prompts)])
-    images = [image.inputs(ids) if image else None for ids in prompts]
+    images = [_image_inputs(image, ids) if image else None for ids in prompts]
     first = [simulator.prefill(ids, slot, image=images[slot]) for slot, ids in enumerate(prompts)]
     logits = [torch.cat(first)]
     for step in range(_STEPS - 1):
@@ -162,7 +184,7 @@ def dry_run(
     simulator.round_inputs(False)  # the vendor's layers clamp their inputs but never round them
     ours = _simulate(simulator, prompts, image, tokens)
     findings.error = error = float(((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).max())
-    tolerance = TOLERANCE[runnable.kv_cache]
+    tolerance = _TOLERANCE_WITH_CACHE if runnable.quantizes_cache else _TOLERANCE
     if not error <= tolerance:
         raise RblnQuantError(
             f"The {outputs} of optimum-rbln {interpreter.version} differ from the simulator's by {error:.2g}, where "

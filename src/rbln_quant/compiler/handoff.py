@@ -36,7 +36,6 @@ from ..options.groups import GraphOptions
 from ..progress import log
 from ..reporting.card import has_our_card, write_card
 from ..results import Compilation, Manifest
-from ..scheme import QuantizationConfig
 from ..sizes import format_size
 from ..sizing.memory import memory
 from ..sizing.serving import NO_TOKENIZER
@@ -51,6 +50,7 @@ from ..targets import (
     sdk_for_version,
 )
 from ..targets.npus import npu_notes
+from ..targets.scheme import QuantizationConfig
 from .interpreter import HOW_TO_GET, Export, Interpreter
 from .rules import check_fits, check_passed_on, check_weights_fit, rbln_config, resolve
 
@@ -68,8 +68,11 @@ def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
                 "many of those wrongly without an error. Run `rbln-quant convert` first."
             )
         return
-    if obstacle := target_of(manifest).compile_obstacle:
-        raise RblnQuantError(f"{name} {obstacle}")
+    if target_of(manifest).compiles_itself:
+        raise RblnQuantError(
+            f"{name} has the vllm layout, whose packed weights optimum-rbln would load wrongly. vllm-rbln compiles it "
+            "itself, by the command in its model card. To compile it here, convert it again without --layout vllm."
+        )
     for file in checkpoint.folder.files:
         if file.endswith(".safetensors") and file not in checkpoint.shards:
             raise RblnQuantError(
@@ -174,10 +177,11 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
     notes, checked, use = list[str](), list[str](), None
     if source:
         class_name = source.architecture.class_name
-        graph, notes = resolve(asked, source.architecture, scheme=scheme, sdk=sdk)
+        sized = written.contents.architecture if written else source.architecture
+        graph, notes = resolve(asked, sized, scheme=scheme, sdk=sdk)
         if folder is None:  # the estimate is inferred, so it never keeps a model from the real compiler
-            check_fits(graph, source.architecture, scheme)
-        use = memory(graph, source.architecture, scheme)
+            check_fits(graph, sized, scheme)
+        use = memory(graph, sized, scheme)
         checked.append(f"the options and the scheme against the rules of {sdk.name} and {graph.npu}")
         log.info(
             "Per device: %s of weights, %s of KV cache.", format_size(use["weights"]), format_size(use["kv_cache"])

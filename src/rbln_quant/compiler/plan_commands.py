@@ -23,9 +23,9 @@ def _folder_for(outline: Outline, label: str) -> str:
 
 def _label(offer: Offer) -> str:
     parts = [offer.scheme.weights]
-    if offer.scheme.activations != "fp16":
+    if offer.scheme.input_format:
         parts.append("a8")
-    if offer.scheme.kv_caches != "fp16":
+    if offer.scheme.quantizes_cache:
         parts.append("kv8")
     if offer.target.layout != DEFAULT_LAYOUT:
         parts.append(offer.target.layout)
@@ -46,7 +46,7 @@ def commands_for(outline: Outline, offer: Offer | None, graph: GraphOptions, hub
         (preset, job), output = offer.job, _folder_for(outline, _label(offer))
         commands.append(command(preset.command, model, "-o", output, *as_flags(job.changed()), *which_model))
         model, which_model, compiled = output, [], f"{output}-rbln"
-    if offer and offer.target.compile_obstacle:
+    if offer and offer.target.compiles_itself:
         return [*commands, *_serve(model, outline, offer, graph)]
     sizes = {name: getattr(graph, name) for name in ("npu", "max_seq_len", "batch_size", "num_devices")}
     flags = [*as_flags(sizes), *which_model]

@@ -4,6 +4,7 @@ from ..results import Choice, Placement
 from ..sizes import format_size
 from ..targets import DEFAULT_LAYOUT
 from ..targets.npus import USUAL_DEVICE_COUNTS
+from ..targets.scheme import QuantizationConfig
 
 
 def _devices(placement: Placement) -> str:
@@ -11,14 +12,14 @@ def _devices(placement: Placement) -> str:
 
 
 def _in_words(choice: Choice) -> str:
-    scheme = choice["quantization"]
-    words = f"{scheme['weights']} weights"
+    scheme = QuantizationConfig.from_dict(choice["quantization"])
+    words = f"{scheme.weights} weights"
     if choice["layout"] != DEFAULT_LAYOUT:
         words += f" in the {choice['layout']} layout"
-    if scheme["activations"] != "fp16":
-        words += f" and {scheme['activations']} activations"
-    if scheme["kv_caches"] != "fp16":
-        words += f" with an {scheme['kv_caches']} KV cache"
+    if scheme.input_format:
+        words += f" and {scheme.activations} activations"
+    if scheme.quantizes_cache:
+        words += f" with an {scheme.kv_caches} KV cache"
     return words
 
 
@@ -43,7 +44,7 @@ def recommend(
     if not fitting:
         return None, _nothing_fits(candidates, available)
     best = min(fitting, key=lambda choice: (choice["num_devices"] not in USUAL_DEVICE_COUNTS, choice["num_devices"]))
-    scheme, first = best["quantization"], candidates[0]
+    scheme, first = QuantizationConfig.from_dict(best["quantization"]), candidates[0]
     if is_ready:
         return best, f"rbln-quant has already written it with {_in_words(best)}, and it fits {_devices(best)}."
 
@@ -56,9 +57,9 @@ def recommend(
             f"Of the schemes that fit so few, it should lose the least accuracy; {_in_words(first)} lose less, "
             f"but {needs}."
         )
-    if scheme["weights"] == "int4":
+    if scheme.weight_format.is_coarse:
         sentences.append("In the benchmarks int4 loses far more than 8 bits do, and fitting it to text is slow.")
-    if scheme["kv_caches"] == "fp8":
+    if scheme.quantizes_cache:
         sentences.append("An fp8 cache harms some models much more than others.")
     if unquantized and unquantized["fits"] and unquantized["num_devices"] <= best["num_devices"]:
         sentences.append(f"The float model fits {_devices(unquantized)} too, and loses nothing.")

@@ -7,11 +7,11 @@ from ..families import Architecture
 from ..options.declaration import flag
 from ..options.groups import EAGER, FLASH, GraphOptions
 from ..results import DeviceMemory, Settings
-from ..scheme import QuantizationConfig
 from ..sizes import format_size
 from ..sizing.memory import check_devices, device_notes, fits, largest_batch, memory
 from ..targets import Optimum, Route, check_npu, npu_named
 from ..targets.npus import CHUNK_MULTIPLE, AttentionLimits
+from ..targets.scheme import QuantizationConfig
 
 _ANY_MODEL = ("npu", "batch_size", "num_devices", "use_attention_mask", "max_seq_len")
 
@@ -112,8 +112,8 @@ def _check_model(
         check_npu(options.npu, scheme)
         if obstacle := sdk.scheme_obstacle(scheme):
             raise RblnQuantError(obstacle)
-        if scheme.kv_caches == "fp8" and any(architecture.windows):
-            raise RblnQuantError("The SDK has no fp8 KV cache for a sliding window: convert with --kv-cache fp16.")
+        if scheme.quantizes_cache and (obstacle := sdk.cache_obstacle(architecture, scheme.weights)):
+            raise RblnQuantError(f"An fp8 KV cache is not possible: {obstacle}. Convert with --kv-cache fp16.")
     check_devices(options.num_devices or 1, architecture, sdk)
     if options.use_attention_mask and all(architecture.windows):
         raise RblnQuantError("The SDK refuses an attention mask when every layer slides: drop --use-attention-mask.")

@@ -17,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..errors import RblnQuantError
 from ..quant.linear import QuantizedLinear
+from ..runtime.attention import check_arguments
 from ..runtime.device import float32_arithmetic
 from ..runtime.loading import Runnable
 from .chunks import Chunk, bidirectional_spans, plan_chunks
@@ -41,8 +42,9 @@ class _Step:
 
 
 def _attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, *, step: _Step, scaling: float, **__: Any
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, *, step: _Step, scaling: float, **others: Any
 ) -> Any:
+    check_arguments(module, others)
     grouped = q.unflatten(1, (k.shape[1], -1))
     output = step.simulator.attend(step, module, grouped.cpu(), k[:, :, None].cpu(), v[:, :, None].cpu(), scaling)
     return output.flatten(1, 2).transpose(1, 2).to(q.device), None
@@ -80,7 +82,7 @@ class Simulator:
         self._partition = partition
         self._masked = masked
         self._operators = register()
-        self._fp8 = runnable.kv_cache == "fp8"
+        self._fp8 = runnable.quantizes_cache
         self._cached = [0] * batch
         self._next_position = [0] * batch  # an image may take fewer positions than tokens
         self._states: dict[int, DynamicCache] = {}  # by slot, for the blocks that are recurrent

@@ -8,13 +8,12 @@ from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..notes import Note
 from ..options.groups import DEFAULT_SEQ_LEN, CalibrationOptions, HubOptions
-from ..results import MIXED_WITH
+from ..results import BUILT_IN, MIXED_WITH
 from .builtin import calibration_records, picture_chats
 from .chats import UnusableChat
 from .columns import Record
 from .encoding import Encoder
 from .locating import Located, locate
-from .overlap import BUILT_IN
 from .processor import ImageEncoder
 from .readers import SMALL
 from .records import CHARACTERS_PER_TOKEN, held_records, text_length
@@ -149,6 +148,7 @@ def _mixed(source: Source, data: list[Located | None], *, length: int, count: in
     return Samples(
         MIXED_WITH.join(part.origin for part in parts),
         [ids for part in parts for ids in part.sequences],
+        sources=tuple(part.origin for part in parts),
         exhausted=all(part.exhausted for part in parts),
         notes=tuple(note for part in parts for note in part.notes),
         pictured=tuple(each for part in parts for each in part.pictured),

@@ -7,9 +7,8 @@ import numpy as np
 import xxhash
 
 from ..notes import Note
-from ..results import MIXED_WITH, DataRecord
+from ..results import BUILT_IN, DataRecord
 
-BUILT_IN = "built-in"
 _RUN = 12  # tokens
 _KEPT, _DIGITS = 256, 8  # the smallest hashes, and the hexadecimal digits of each
 _FEWEST_SHARED, _LEAST_SHARE = 2, 0.1  # chats share their template's words, and any two texts a phrase or so
@@ -35,7 +34,7 @@ def _shared(calibrated: str, sequences: Iterable[Sequence[int]]) -> float:
 
 def overlap_warning(calibration: DataRecord, origin: str, sequences: Iterable[Sequence[int]]) -> Note | None:
     name, advice = calibration["data"], "so these figures are too good. Score other text, or leave --data out."
-    files = [Path(file).absolute() for file in name.split(MIXED_WITH) if file != BUILT_IN]
+    files = [Path(file).absolute() for file in calibration["sources"] if file != BUILT_IN]
     if (share := _shared(calibration.get("sketch", ""), sequences)) >= _LEAST_SHARE:
         shared = f"The model was calibrated on about {share:.0%} of this very text"
         text = f"{shared} ({name})"

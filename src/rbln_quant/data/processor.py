@@ -15,7 +15,6 @@ import transformers
 from torch import Tensor
 
 from ..errors import RblnQuantError
-from ..families.processors import processor_spec
 from ..formats.describe import Source
 from ..formats.output import float_config
 from .chats import Chat, Message, UnusableChat, parts_of, rendered, text_of, usual_role
@@ -77,7 +76,8 @@ class ImageEncoder:
     def __init__(self, source: Source, *, cheap: bool = False) -> None:
         self.processor = load_processor(source)
         self.tokenizer, self.architecture = self.processor.tokenizer, source.architecture
-        self.spec = processor_spec(source.architecture.model_type)
+        assert source.architecture.spec.tower
+        self.spec = source.architecture.spec.tower
         self.settings = dict(self.spec.cheap) if cheap else {}
         config = _config(source)
         self.image_id = config.image_token_id

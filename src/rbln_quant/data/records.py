@@ -1,6 +1,9 @@
 """The records of the data: all of them where they are few, or else an evenly spaced sample."""
 
+import random
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 from .arrow_files import hub_rows
 from .columns import Record, record_of, spelled
@@ -46,22 +49,25 @@ def _hub_records(located: Located) -> Held:
 
 
 def held_records(located: Located, *, length: int, count: int) -> Held:
-    """Enough for `count` sequences of `length` tokens. Whenever too many are held, every second one is let go."""
+    """Enough for `count` sequences of `length` tokens. One is kept of each run of rows, and runs double as needed."""
     if not located.files:
         return _hub_records(located)
-    piece = length * CHARACTERS_PER_TOKEN
-    records, held, stride, budget = list[Record](), 0, 1, max(SMALL, 2 * count * piece)
+    piece, enough = length * CHARACTERS_PER_TOKEN // 4, count * length * CHARACTERS_PER_TOKEN // 2
+    kept, held, stride, budget = dict[int, tuple[float, Record]](), 0, 1, max(SMALL, enough)
+    lots = random.Random(0)  # every nth row would be one kind of row, in a file that alternates between kinds
     found = (
         record_of(row, located.column, where, file.parent)
         for file in located.files
         for where, row in located.rows(file, piece)
     )
     for number, record in enumerate(filter(None, found)):
-        if number % stride:
+        run, lot = number // stride, lots.random()
+        if run in kept and kept[run][0] < lot:
             continue
-        records.append(record)
-        held += _length(record)
-        while held > budget and len(records) >= 2 * count:
-            records, stride, budget = records[::2], 2 * stride, 2 * count * piece
-            held = sum(map(_length, records))
-    return Held(records, complete=stride == 1)
+        held += _length(record) - (_length(kept[run][1]) if run in kept else 0)
+        kept[run] = lot, record
+        while held > budget and len(kept) >= 2 * count:
+            pairs = groupby(kept.items(), key=lambda item: item[0] // 2)
+            kept = {run: min((entry for _, entry in pair), key=itemgetter(0)) for run, pair in pairs}
+            held, stride, budget = sum(_length(record) for _, record in kept.values()), 2 * stride, enough
+    return Held([record for _, record in kept.values()], complete=stride == 1)

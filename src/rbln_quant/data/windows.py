@@ -13,12 +13,12 @@ from torch import Tensor
 from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..notes import Note
-from ..results import DataRecord
+from ..results import BUILT_IN, DataRecord
 from .builtin import scoring_records
 from .columns import Record
 from .encoding import Encoder
 from .locating import Located
-from .overlap import BUILT_IN, sketch
+from .overlap import sketch
 from .pictured import Pictured
 from .readers import SMALL
 from .records import CHARACTERS_PER_TOKEN, Held, held_records, text_length
@@ -49,6 +49,7 @@ class Samples:
     exhausted: bool = False  # all the data was used, so more --samples would give no more
     notes: tuple[Note, ...] = ()
     pictured: tuple[Pictured, ...] = ()
+    sources: tuple[str, ...] = ()  # if `origin` joins several
 
     @property
     def count(self) -> int:
@@ -77,7 +78,13 @@ class Samples:
         digest = hashlib.sha256(json.dumps(self.sequences).encode())
         for sequence in self.pictured:
             digest.update(sequence.digest())
-        record = DataRecord(data=self.origin, sequences=self.count, tokens=self.tokens, sha256=digest.hexdigest())
+        record = DataRecord(
+            data=self.origin,
+            sources=list(self.sources or [self.origin]),
+            sequences=self.count,
+            tokens=self.tokens,
+            sha256=digest.hexdigest(),
+        )
         record["sketch"] = sketch(self.token_ids)
         if self.pictured:
             record["images"] = sum(sequence.images for sequence in self.pictured)

@@ -43,9 +43,9 @@ def added(totals: dict[str, float]) -> dict[str, float]:
 
 def _kinds_of_rounding(model: Runnable) -> list[str]:
     kinds = ["weights"]
-    if model.scheme and model.scheme.activations != "fp16":
+    if model.scheme and model.scheme.input_format:
         kinds.append("activations")
-    if model.kv_cache == "fp8":
+    if model.quantizes_cache:
         kinds.append("kv_cache")
     return kinds
 

@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import tempfile
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -34,15 +35,15 @@ _Loader.add_constructor("!function", _refuse_function)
 
 
 @cache
-def _manager(*, with_defaults: bool) -> Any:
+def _manager() -> Any:
     """For the harness's own tasks, groups and tags, it reads some 14,000 files."""
     from lm_eval.tasks import TaskManager
 
-    return TaskManager(include_defaults=with_defaults)
+    return TaskManager()
 
 
 def _index() -> dict[str, Any]:
-    return _manager(with_defaults=True).task_index
+    return _manager().task_index
 
 
 def _tables(value: Any) -> Iterator[Settings]:
@@ -161,12 +162,16 @@ def _check_runnable(name: str, configs: list[Settings]) -> None:
 
 def load(name: str) -> Any:
     """The harness's `tasks` and `groups` for it, with their data sets loaded."""
+    from lm_eval.tasks import TaskManager
+
     if not (name.endswith(_SUFFIXES) or "/" in name):
         _check_runnable(name, list(_named_configs(name)))  # importing such a task's helpers already runs code
-        return _manager(with_defaults=True).load(name)
+        return _manager().load(name)
     config = _read(local_path(name).resolve())
     if not isinstance(config.get("group") or config.get("task"), str):
         raise RblnQuantError(f"{name} names no task. Give it a line such as `task: my_task`.")
     alone = _stands_alone(config)
     _check_runnable(name, [config, *_members(config)] if alone else list(_configs(config)))
-    return _manager(with_defaults=not alone).load(config)
+    with tempfile.TemporaryDirectory() as folder:  # given a dict, the harness mixes a group into its members
+        (Path(folder) / "checked.yaml").write_text(yaml.safe_dump(config))
+        return TaskManager(include_path=folder, include_defaults=not alone).load(config.get("group") or config["task"])

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -133,8 +133,26 @@ class Architecture:
     def with_float_experts(self) -> "Architecture":
         """The same model for a runtime that cannot quantize routed experts: they are not among its projections."""
         changed = copy.copy(self)
-        changed.blocks = [block.with_float_experts() for block in self.blocks]
+        changed.blocks = [block.with_float(block.routed) for block in self.blocks]
         return changed
+
+    def with_float(self, names: Set[str]) -> "Architecture":
+        """The same model, in which these linears are not among the projections."""
+        changed = copy.copy(self)
+        changed.blocks = [
+            block.with_float([name for name in block.linears if self.names.in_block(index, name) in names])
+            if names
+            else block
+            for index, block in enumerate(self.blocks)
+        ]
+        return changed
+
+    def fused_projections(self) -> Iterator[list[str]]:
+        """The sets, by full names, that a runtime may hold as one: they are all in float, or none is."""
+        for index, block in enumerate(self.blocks):
+            for fused in (*(feed.readers for feed in block.feeds), sorted(block.routed)):
+                if names := [self.names.in_block(index, name) for name in fused if name in block.projections]:
+                    yield names
 
     def with_own_class(self) -> "Architecture":
         """The same model, not relabelled. One that is stored fused is still run split, and only written fused."""

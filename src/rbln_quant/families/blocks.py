@@ -57,7 +57,7 @@ def attention(
     if head_norms:
         norms |= {f"{ATTENTION}.q_norm": config.head_dim, f"{ATTENTION}.k_norm": config.head_dim}
     entry = _entry(norm, QUERY, KEY, VALUE)
-    branch = Branch(ATTENTION, entry, Feed(VALUE, (OUTPUT,), through="values"), post_norm=post_norm)
+    branch = Branch(ATTENTION, (entry, Feed(VALUE, (OUTPUT,), through="values")), post_norm=post_norm)
     cache = AttentionSpec(
         module=ATTENTION,
         heads=config.heads,
@@ -83,5 +83,5 @@ def gated_mlp(
 ) -> BlockSpec:
     linears = gated_linears((GATE, UP, DOWN), config.hidden, config.count("intermediate_size"), bias=bias)
     norms = {name: config.hidden for name in (norm, post_norm) if name}
-    branch = Branch("mlp", _entry(norm, GATE, UP), Feed(UP, (DOWN,), through="rows"), post_norm=post_norm)
+    branch = Branch("mlp", (_entry(norm, GATE, UP), Feed(UP, (DOWN,), through="rows")), post_norm=post_norm)
     return BlockSpec(linears=linears, norms=norms, branches=(branch,))

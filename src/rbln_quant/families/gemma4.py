@@ -32,7 +32,7 @@ def _attention(config: DecoderConfig, index: int) -> BlockSpec:
     (branch,) = spec.branches
     assert branch.entry
     entry = replace(branch.entry, readers=tuple(name for name in branch.entry.readers if name in linears))
-    return replace(spec, linears=linears, branches=(replace(branch, entry=entry, exit=Feed.fixed(OUTPUT)),))
+    return replace(spec, linears=linears, branches=(replace(branch, feeds=(entry, Feed.fixed(OUTPUT))),))
 
 
 def _last_part(config: DecoderConfig) -> BlockSpec:

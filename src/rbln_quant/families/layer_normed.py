@@ -13,7 +13,7 @@ def _attention(
     spec = attention(config, biased=(QUERY, KEY, VALUE, OUTPUT) if bias else (), norm=norm)
     linears = {output if name == OUTPUT else name: linear for name, linear in spec.linears.items()}
     entry = Feed(norm, (QUERY, KEY, VALUE, *also_reading), through="norm")
-    branch = Branch(ATTENTION, entry, Feed(VALUE, (output,), through="values"))
+    branch = Branch(ATTENTION, (entry, Feed(VALUE, (output,), through="values")))
     assert spec.attention
     cache = replace(spec.attention, paired_halves=False)  # Phi's RoPE takes part of a head, and OPT has none
     return replace(spec, linears=linears, branches=(branch,), attention=cache)
@@ -36,7 +36,7 @@ def _phi_block(config: DecoderConfig, index: int) -> BlockSpec:
     mlp = BlockSpec(
         linears=_mlp_linears(up, down, config.hidden, config.count("intermediate_size"), bias=True),
         norms=dict.fromkeys(head_norms, config.hidden // config.heads),
-        branches=(Branch("mlp", None, Feed.fixed(down)),),
+        branches=(Branch("mlp", (Feed.fixed(down),), beside=True),),
     )
     return _with_norm_biases(first + mlp)
 
@@ -61,7 +61,7 @@ def _opt_block(config: DecoderConfig, index: int) -> BlockSpec:
     mlp = BlockSpec(
         linears=_mlp_linears(up, down, config.hidden, config.count("ffn_dim"), bias=bias),
         norms={norm: config.hidden},
-        branches=(Branch(down, Feed(norm, (up,), through="norm"), last),),
+        branches=(Branch(down, (Feed(norm, (up,), through="norm"), last)),),
     )
     return _with_norm_biases(first + mlp)
 

@@ -15,7 +15,7 @@ from .blocks import (
     window_of,
 )
 from .config import MOST_REPEATS, DecoderConfig, bad_setting
-from .spec import BlockSpec, ExpertsSpec, Feed, LinearSpec, ModelSpec, Renames, Role
+from .spec import BlockSpec, Branch, ExpertsSpec, Feed, LinearSpec, ModelSpec, Renames, Role
 from .text import LLAMA, MISTRAL, sizes
 from .vision import QWEN3_VL
 
@@ -55,7 +55,7 @@ def _mixture(
         module=f"{module}.experts",
         router_module=router_module,
     )
-    return BlockSpec(linears=linears, norms={spec.norm: config.hidden}, experts=spec)
+    return BlockSpec(linears=linears, norms={spec.norm: config.hidden}, branches=(Branch(module, (), experts=spec),))
 
 
 def _numbered_mixture(config: DecoderConfig, *, router: str, module: str, router_module: str) -> BlockSpec:
@@ -128,9 +128,10 @@ def _with_shared_expert(config: DecoderConfig, block: BlockSpec) -> BlockSpec:
     )
     switch = "mlp.shared_expert_gate"
     linears[switch] = LinearSpec(Role.ROUTER, (1, config.hidden), in_float=True)
-    feeds = (Feed(block.experts.norm, (gate, up), through="norm"), Feed(up, (down,), through="rows"))
-    experts = replace(block.experts, shared=feeds, shared_gate=switch)
-    return replace(block, linears={**block.linears, **linears}, experts=experts)
+    experts = replace(block.experts, shared_gate=switch)
+    entry = Feed(experts.norm, (gate, up), through="norm", bystanders=experts.readers)
+    branch = replace(block.branches[0], feeds=(entry, Feed(up, (down,), through="rows")), experts=experts)
+    return replace(block, linears={**block.linears, **linears}, branches=(branch,))
 
 
 def _qwen2_window(config: DecoderConfig, index: int) -> int | None:
@@ -181,7 +182,9 @@ QWEN3_MOE = ModelSpec(
 
 def _qwen3_vl_block(config: DecoderConfig, index: int) -> BlockSpec:
     block = attention(config, biased=switched_biases(config), head_norms=True) + _qwen3_mlp(config, index)
-    return replace(block, experts=block.experts and replace(block.experts, may_be_transposed=True))
+    attending, mlp = block.branches
+    mlp = replace(mlp, experts=mlp.experts and replace(mlp.experts, may_be_transposed=True))
+    return replace(block, branches=(attending, mlp))
 
 
 QWEN3_VL_MOE = replace(

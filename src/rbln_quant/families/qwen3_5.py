@@ -46,7 +46,7 @@ def _delta_rule(config: DecoderConfig) -> BlockSpec:
         linears=linears,
         norms={BEFORE_ATTENTION: hidden, f"{_MIXER}.norm": head_dim},
         others=others,
-        branches=(Branch(_MIXER, entry, Feed.fixed(output)),),
+        branches=(Branch(_MIXER, (entry, Feed.fixed(output))),),
         state=(kernel - 1) * mixed + config.count("linear_key_head_dim") * values,
     )
 

@@ -31,10 +31,7 @@ def class_in(config: Mapping[str, Any]) -> str | None:
 
 
 def _refusal(config: Mapping[str, Any], reason: str, nearest: str) -> UnsupportedModelError:
-    name = class_in(config) or "This model"
-    return UnsupportedModelError(
-        f"{name} (model_type {config.get('model_type')!r} in config.json) cannot be quantized: {reason}. {nearest}"
-    )
+    return unsupported_settings(config, f"{reason}. {nearest}")
 
 
 def unknown_family(config: Mapping[str, Any]) -> UnsupportedModelError:
@@ -49,8 +46,11 @@ def unknown_family(config: Mapping[str, Any]) -> UnsupportedModelError:
 
 
 def unsupported_settings(config: Mapping[str, Any], obstacle: str) -> UnsupportedModelError:
-    reason, _, nearest = obstacle.partition(". ")
-    return _refusal(config, reason, nearest)
+    """`obstacle` ends in the way out."""
+    name = class_in(config) or "This model"
+    return UnsupportedModelError(
+        f"{name} (model_type {config.get('model_type')!r} in config.json) cannot be quantized: {obstacle}"
+    )
 
 
 def unknown_head(config: Mapping[str, Any], family: ModelSpec | Relabelling) -> UnsupportedModelError:

@@ -1,13 +1,14 @@
 """The terms in which a family is described. Names inside a block are relative to it, as in `self_attn.q_proj`."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal
 
 from .config import DecoderConfig
+from .sample_image import SampleImage
 
 Shape = tuple[int, ...]
 Renames = tuple[tuple[str, str], ...]  # regular expressions and their replacements, from stored names to ours
@@ -48,6 +49,9 @@ class Feed:
     # nothing: no stored tensor can take a gain, as after an activation function.
     through: Literal["norm", "rows", "values", "nothing"]
     float_readers: tuple[str, ...] = ()  # which read the same input, and are never quantized
+    bystanders: tuple[
+        str, ...
+    ] = ()  # which read it too but take no part in its rounding, as routers and routed experts
 
     @classmethod
     def fixed(cls, *readers: str) -> "Feed":
@@ -63,21 +67,6 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A module whose `entry` linears read the residual stream, and whose last linear writes to it."""
-
-    module: str
-    entry: Feed | None  # None if it runs beside the branch before it, whose entry has its first linears too
-    exit: Feed
-    post_norm: str | None = None  # normalizes the output before it joins the stream
-    multiplier: float = 1.0  # of the output, as it joins the stream
-
-    @property
-    def writer(self) -> str:
-        return self.exit.readers[0]
-
-
-@dataclass(frozen=True)
 class AttentionSpec:
     """A module that keeps a KV cache."""
 
@@ -89,6 +78,10 @@ class AttentionSpec:
     gated: bool = False  # its output is multiplied channel by channel, so the values cannot be rotated
     # Nothing but RoPE lies between the linears and the scores, and it pairs each half of a head with the other.
     paired_halves: bool = False
+
+    def cached_values(self, devices: int) -> int:
+        """What one token takes in the cache of each device."""
+        return 2 * math.ceil(self.kv_heads / devices) * self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +95,9 @@ class ExpertsSpec:
     may_be_transposed: bool = False  # the stacks
     module: str  # transformers' name for the module that holds the stacks
     router_module: str  # and for the router
-    shared: tuple[Feed, Feed] | tuple[()] = ()  # the entry and exit of an expert that every token passes
-    shared_gate: str | None = None  # the linear that weighs its output
+    shared_gate: str | None = None  # the linear that weighs the output of an expert that every token passes
 
-    @property
+    @cached_property
     def linears(self) -> tuple[str, ...]:
         """Of all the routed experts."""
         return tuple(name for expert in self.routed for name in expert)
@@ -116,8 +108,57 @@ class ExpertsSpec:
         return (self.router, self.shared_gate) if self.shared_gate else (self.router,)
 
     @property
+    def readers(self) -> tuple[str, ...]:
+        return (*self.gates, *(name for expert in self.routed for name in expert[:-1]))
+
+    @property
     def stacks_in_transformers(self) -> tuple[str, ...]:
         return tuple(f"{self.module}.{name.rpartition('.')[2]}" for name in self.stacks)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A module between two places on the residual stream. Its first linears read that, and its last writes to it."""
+
+    module: str
+    feeds: tuple[Feed, ...]  # in the order in which they run; beside routed experts, those of a shared one
+    _: KW_ONLY
+    beside: bool = False  # it runs beside the branch before it, whose first feed has its first linears too
+    post_norm: str | None = None  # normalizes the output before it joins the stream
+    multiplier: float = 1.0  # of the output, as it joins the stream
+    experts: ExpertsSpec | None = None
+
+    @property
+    def entry(self) -> Feed | None:
+        return self.feeds[0] if self.feeds and not self.beside else None
+
+    @property
+    def inner(self) -> tuple[Feed, ...]:
+        return self.feeds[0 if self.beside else 1 : -1]
+
+    @property
+    def exit(self) -> Feed:
+        return self.feeds[-1]
+
+    @property
+    def writer(self) -> str:
+        return self.exit.readers[0]
+
+    @property
+    def norm(self) -> str:
+        """Through which it reads the stream. Empty if there is none."""
+        if self.experts:
+            return self.experts.norm
+        return self.entry.source if self.entry else ""
+
+    @property
+    def stream_readers(self) -> tuple[str, ...]:
+        return (self.entry.all_readers if self.entry else ()) + (self.experts.readers if self.experts else ())
+
+    @property
+    def stream_writers(self) -> tuple[str, ...]:
+        routed = (expert[-1] for expert in self.experts.routed) if self.experts else ()
+        return (*(self.exit.readers if self.feeds else ()), *routed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +170,6 @@ class BlockSpec:
     others: Mapping[str, Shape] = field(default_factory=dict)  # small float tensors, by their whole names
     branches: tuple[Branch, ...] = ()
     attention: AttentionSpec | None = None
-    experts: ExpertsSpec | None = None
     state: int = 0  # values that a recurrent block keeps for each sequence
 
     def __add__(self, later: "BlockSpec") -> "BlockSpec":
@@ -139,11 +179,14 @@ class BlockSpec:
             others={**self.others, **later.others},
             branches=self.branches + later.branches,
             attention=self.attention or later.attention,
-            experts=self.experts or later.experts,
             state=self.state + later.state,
         )
 
     @property
+    def experts(self) -> ExpertsSpec | None:
+        return next((branch.experts for branch in self.branches if branch.experts), None)
+
+    @cached_property
     def projections(self) -> dict[str, LinearSpec]:
         """The linears that get quantized."""
         return {name: linear for name, linear in self.linears.items() if not linear.in_float}
@@ -158,8 +201,7 @@ class BlockSpec:
 
     @property
     def feeds(self) -> list[Feed]:
-        feeds = [feed for branch in self.branches for feed in (branch.entry, branch.exit) if feed]
-        return [*feeds, *self.experts.shared] if self.experts else feeds
+        return [feed for branch in self.branches for feed in branch.feeds]
 
     @cached_property
     def routed(self) -> frozenset[str]:
@@ -175,8 +217,8 @@ class BlockSpec:
         rest = [*(linear.shape for linear in others if linear.in_float), *self.vectors.values()]
         return routed, projections, sum(map(math.prod, rest))
 
-    def with_float_experts(self) -> "BlockSpec":
-        in_float = {name: replace(self.linears[name], in_float=True) for name in self.routed}
+    def with_float(self, names: Iterable[str]) -> "BlockSpec":
+        in_float = {name: replace(self.linears[name], in_float=True) for name in names}
         return replace(self, linears={**self.linears, **in_float})
 
     def folded_feeds(self, only_with_bias: bool) -> list[Feed]:
@@ -225,6 +267,19 @@ class Names:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TowerSpec:
+    """A vision family's tower, and what its processor has to be told that its own files do not say."""
+
+    defaults: Mapping[str, Any]  # what transformers assumes for an absent key of its config
+    absent: Mapping[str, Any] = field(default_factory=dict)  # the tower of a config that has none at all
+    gated: bool = False  # its MLPs
+    sample: Callable[[Any, int], SampleImage]  # from transformers' config, and the most tokens that an image may take
+    placeholder: str = "{}"  # an image in text that has no chat template, around the processor's image token
+    takes_suffix: bool = False  # with no template, the answer is an argument apart from the question
+    cheap: Mapping[str, Any] = field(default_factory=dict)  # image settings that spare the tower most of its work
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """A family that the runtime has a class for."""
 
@@ -256,6 +311,7 @@ class ModelSpec:
     token_tables: tuple[str, ...] = ()  # those with a row for each token, from which the blocks get their arguments
     unused: tuple[str, ...] = ()  # which transformers, too, leaves out
     extra_values: Callable[[DecoderConfig], int] = lambda config: 0  # in the decoder's tensors that pass through
+    tower: TowerSpec | None = None
     auto_class: str = "AutoModelForCausalLM"
     forced_split: str | None = (
         None  # the pattern by which transformers splits this family's text, whatever its files say

@@ -8,7 +8,17 @@ from .blocks import AFTER_ATTENTION, attention, gated_mlp, switched_biases, wind
 from .config import DecoderConfig
 from .gemma4 import GEMMA4_TEXT, per_layer_tensors
 from .qwen3_5 import QWEN3_5_TEXT
-from .spec import BlockSpec, ModelSpec, Names
+from .sample_image import (
+    gemma3_image,
+    gemma4_image,
+    idefics3_image,
+    llava_image,
+    llava_next_image,
+    paligemma_image,
+    patches_image,
+    qwen_image,
+)
+from .spec import BlockSpec, ModelSpec, Names, TowerSpec
 from .text import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, sizes
 
 _DECODER = "model.language_model"
@@ -22,6 +32,26 @@ _ALIASES = (
     (r"^model\.(?!language_model\.)", ""),
     (r"^model\.vision_tower\.", "vision_tower.vision_model."),
     (r"^model\.vision_tower\.", "model.vision_tower.vision_model."),
+)
+
+
+_SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "patch_size": 16}
+_CLIP_LARGE = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "image_size": 336,
+    "patch_size": 14,
+}
+_MERGED = {"spatial_merge_size": 2, "depth": 32, "patch_size": 14}
+_WINDOWED = _MERGED | {"hidden_size": 3584, "intermediate_size": 3420, "window_size": 112}
+_QWEN_TOWER = TowerSpec(
+    defaults=_MERGED | {"embed_dim": 1280, "mlp_ratio": 4},
+    sample=qwen_image,
+    placeholder="<|vision_start|>{}<|vision_end|>",
+)
+_QWEN3_TOWER = replace(
+    _QWEN_TOWER, defaults=_MERGED | {"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "patch_size": 16}
 )
 
 
@@ -64,8 +94,15 @@ _QWEN2_VL_TEXT = replace(
     | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
     | {"sliding_window": 4096, "max_window_layers": 80},
 )
-QWEN2_VL = _with_visual(_QWEN2_VL_TEXT, "merger.mlp.2", model_type="qwen2_vl", class_name="Qwen2VL", may_be_flat=True)
-QWEN2_5_VL = replace(QWEN2_VL, model_type="qwen2_5_vl", class_name="Qwen2_5_VLForConditionalGeneration")
+QWEN2_VL = _with_visual(
+    _QWEN2_VL_TEXT, "merger.mlp.2", model_type="qwen2_vl", class_name="Qwen2VL", may_be_flat=True, tower=_QWEN_TOWER
+)
+QWEN2_5_VL = replace(
+    QWEN2_VL,
+    model_type="qwen2_5_vl",
+    class_name="Qwen2_5_VLForConditionalGeneration",
+    tower=replace(_QWEN_TOWER, defaults=_WINDOWED, gated=True),
+)
 
 
 def _qwen3_vl_block(config: DecoderConfig, index: int) -> BlockSpec:
@@ -84,8 +121,11 @@ QWEN3_VL = _with_visual(
     "deepstack_merger_list.*.linear_fc2",
     model_type="qwen3_vl",
     class_name="Qwen3VL",
+    tower=_QWEN3_TOWER,
 )
-QWEN3_5 = _with_visual(QWEN3_5_TEXT, "merger.linear_fc2", model_type="qwen3_5", class_name="Qwen3_5")
+QWEN3_5 = _with_visual(
+    QWEN3_5_TEXT, "merger.linear_fc2", model_type="qwen3_5", class_name="Qwen3_5", tower=_QWEN3_TOWER
+)
 
 
 def _exaone4_block(config: DecoderConfig, index: int) -> BlockSpec:
@@ -112,7 +152,13 @@ def _without_draft_layer(config: DecoderConfig) -> dict[str, Any]:
     return {"layer_types": kinds[:-1]} if isinstance(kinds, list) and len(kinds) == config.layers + 1 else {}
 
 
-EXAONE4_5 = _with_visual(_EXAONE4, model_type="exaone4_5", class_name="Exaone4_5_", repairs=_without_draft_layer)
+EXAONE4_5 = _with_visual(
+    _EXAONE4,
+    model_type="exaone4_5",
+    class_name="Exaone4_5_",
+    repairs=_without_draft_layer,
+    tower=TowerSpec(defaults=_WINDOWED, gated=True, sample=patches_image, placeholder="<vision>{}</vision>"),
+)
 
 
 def _switched_off_head(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -140,17 +186,52 @@ def _with_projector(*decoders: ModelSpec, writers: tuple[str, ...] = (), **setti
 
 
 _LLAMA_LIKE = (LLAMA, MISTRAL, QWEN2, QWEN3)
-GEMMA3 = _with_projector(GEMMA3_TEXT, model_type="gemma3", class_name="Gemma3")
-LLAVA = _with_projector(*_LLAMA_LIKE, writers=("linear_2",), model_type="llava", class_name="Llava")  # and Pixtral
-LLAVA_NEXT = _with_projector(*_LLAMA_LIKE, writers=("linear_2",), model_type="llava_next", class_name="LlavaNext")
+GEMMA3 = _with_projector(
+    GEMMA3_TEXT,
+    model_type="gemma3",
+    class_name="Gemma3",
+    tower=TowerSpec(
+        defaults=_SIGLIP | {"mm_tokens_per_image": 256}, sample=gemma3_image, cheap={"do_pan_and_scan": False}
+    ),
+)
+LLAVA = _with_projector(
+    *_LLAMA_LIKE,
+    writers=("linear_2",),
+    model_type="llava",
+    class_name="Llava",
+    tower=TowerSpec(defaults=_SIGLIP, absent=_CLIP_LARGE, sample=llava_image),
+)  # and Pixtral
+LLAVA_NEXT = _with_projector(
+    *_LLAMA_LIKE,
+    writers=("linear_2",),
+    model_type="llava_next",
+    class_name="LlavaNext",
+    tower=TowerSpec(defaults=_SIGLIP, absent=_CLIP_LARGE, sample=llava_next_image),
+)
 PALIGEMMA = _with_projector(
-    GEMMA, GEMMA2, writers=("linear",), model_type="paligemma", class_name="PaliGemma", bidirectional=True
+    GEMMA,
+    GEMMA2,
+    writers=("linear",),
+    model_type="paligemma",
+    class_name="PaliGemma",
+    bidirectional=True,
+    tower=TowerSpec(
+        defaults=_SIGLIP,
+        absent={"hidden_size": 1152, "intermediate_size": 4096, "num_hidden_layers": 27, "patch_size": 14},
+        sample=paligemma_image,
+        takes_suffix=True,
+    ),
 )
 
 IDEFICS3 = _behind_a_tower(
     LLAMA,
     model_type="idefics3",
     class_name="Idefics3",
+    tower=TowerSpec(
+        defaults=_SIGLIP | {"hidden_size": 1152, "scale_factor": 2},
+        sample=idefics3_image,
+        cheap={"do_image_splitting": False},
+    ),
     decoders=_LLAMA_LIKE,
     names=Names(decoder="model.text_model"),
     passes_through=("model.vision_model.*", "model.connector.*"),
@@ -161,6 +242,12 @@ GEMMA4 = _behind_a_tower(
     GEMMA4_TEXT,
     model_type="gemma4",
     class_name="Gemma4",
+    tower=TowerSpec(
+        defaults=_SIGLIP | {"num_hidden_layers": 16, "default_output_length": 280},
+        gated=True,
+        sample=gemma4_image,
+        cheap={"max_soft_tokens": 70},
+    ),
     bidirectional="vision",
     passes_through=(
         *(f"model.{part}.*" for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio")),

@@ -11,7 +11,6 @@ from ..errors import RblnQuantError
 from ..families import Adjustment
 from ..quant.packing import deinterleave, doubled_e2m1, unpack
 from ..quant.weight import QuantizedWeight, dense, widen
-from ..scheme import CODE_RANGE
 from .describe import Linear
 from .reader import finite, read_floats, read_tensor
 from .stored import Field, contradiction
@@ -72,7 +71,7 @@ class Decoder:
             scale = finite(scale / outer if storage.outer_divides else scale * outer, storage.outer_scale)
         if not scale.any() and self._codes(0, storage.shape[0]).view(torch.uint8).any():
             raise RblnQuantError(f"{field.tensor} is all zero, which would erase the weight. Export it again.")
-        return scale / 2 if storage.dtype == "e2m1" else scale
+        return scale / 2 if storage.is_fp4 else scale
 
     def _read_zero(self, field: Field) -> Tensor | None:
         storage, stored = self.storage, read_tensor(self._folder, field.tensor)
@@ -124,11 +123,11 @@ class Decoder:
             codes = self._unpacked(codes, field)[start % sharing :][: stop - start, : storage.shape[1]].contiguous()
         elif field.transposed:
             codes = codes.T.contiguous()
-        if storage.dtype == "int4" and not field.packed_along:
-            low, high = CODE_RANGE["int4"]
+        if storage.format and storage.format.is_coarse and not field.packed_along:
+            low, high = storage.format.low, storage.format.high
             if codes.numpy().min() < low or codes.numpy().max() > high:
-                raise contradiction(field.tensor, f"int4 codes, from {low} to {high}")
-        return doubled_e2m1(codes) if storage.dtype == "e2m1" else codes
+                raise contradiction(field.tensor, f"{storage.format} codes, from {low} to {high}")
+        return doubled_e2m1(codes) if storage.is_fp4 else codes
 
     def rows(self, rows: range) -> Tensor | QuantizedWeight:
         """Float rows as stored, or codes with their scales. Neither floats nor codes are yet known to be finite."""

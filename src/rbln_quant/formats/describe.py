@@ -12,6 +12,7 @@ from .header import FLOAT_DTYPES, TensorInfo
 from .lora import TrainedRows, Update, Updates, is_lora_tensor, resized_config
 from .producers import KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, declared_settings, detect
 from .producers.shapes import stored_shape
+from .producers.storages import undeclared_inputs
 from .stacked_experts import take_stacks
 from .stored import CODES, INPUT_SCALES, Inputs, Module, Storage, contradiction, expect
 from .tokenizer_files import splits_otherwise
@@ -39,7 +40,7 @@ class Linear:
 
     @property
     def quantized(self) -> bool:
-        return self.storage.dtype != "float"
+        return self.storage.format is not None
 
 
 @dataclass(frozen=True)
@@ -336,9 +337,9 @@ def _linear(source: Source, module: Module, role: Role) -> Linear:
     scale = module.take(*INPUT_SCALES)
     if scale and (scale.dtype not in FLOAT_DTYPES or not scale.count):
         raise contradiction(scale, "a float")
-    inputs = source.producer.inputs(module) if storage.dtype != "float" else None
+    inputs = source.producer.inputs(module) if storage.format else None
     if scale and not inputs:  # undeclared, so of the weights' own kind if they have 8 bits
-        inputs = Inputs({"fp8": "fp8", "e4m3fnuz": "fp8", "int8": "int8"}.get(storage.dtype, "unknown"))
+        inputs = undeclared_inputs(storage)
     pre_scale = module.take("pre_quant_scale")
     return Linear(
         storage=storage,

@@ -2,13 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
 from ..errors import RblnQuantError
-from ..results import Manifest
-from ..scheme import Grid
+from ..quant.formats import FORMATS, Grid
+from ..results import GridRecord, Manifest
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, LAYOUTS, SDKS, Target, target_for
 from .files import write_whole
 from .repository import Folder
@@ -47,6 +47,9 @@ def read_manifest(folder: Folder) -> Manifest | None:
     recipe = manifest["recipe"]
     if str(recipe.get("sdk", DEFAULT_SDK)) not in SDKS or (recipe.get("layout") or DEFAULT_LAYOUT) not in LAYOUTS:
         raise RblnQuantError(f"{where} names an SDK or a layout that this release does not know. Upgrade rbln-quant.")
+    grid: Any = manifest.get("grid")
+    if manifest["quantization"] and (validation_error(grid, GridRecord) or grid["format"] not in FORMATS):
+        raise RblnQuantError(f"{where} has no valid grid. Write the folder again with rbln-quant.")
     return cast(Manifest, manifest)
 
 
@@ -70,9 +73,7 @@ def target_of(manifest: Manifest) -> Target:
 
 
 def grid_of(manifest: Manifest) -> Grid:
-    target, weights = target_of(manifest), manifest["quantization"]["weights"]
-    grids = [*target.carrying_grids, target.rounding_grid(weights)]
-    return next((grid for grid in grids if grid and str(grid) == manifest.get("weights")), Grid(weights))
+    return Grid.of(manifest["grid"])
 
 
 def write_json(path: Path, value: object) -> None:

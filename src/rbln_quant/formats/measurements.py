@@ -5,7 +5,7 @@ from typing import cast
 
 from ..errors import RblnQuantError
 from ..results import Comparison, Evaluation, Verified
-from ..scheme import QuantizationConfig
+from ..targets.scheme import QuantizationConfig
 from .manifest import EVALUATION, VERIFICATION, validation_error
 from .repository import Folder
 from .upgrading import upgraded, upgraded_comparison, upgraded_evaluation

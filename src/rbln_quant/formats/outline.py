@@ -1,7 +1,5 @@
 """A model as far as its configs tell, without a look at its weights."""
 
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +21,6 @@ from .stored import Field, Storage
 
 _UNREAD = TensorInfo("", "BF16", ())
 _PLACEHOLDER = "MODEL"
-# How producers' settings name small floats, and 4 bits.
-_FLOATS = re.compile(r'fp8|float8|e4m3|e5m2|"type": "float"')
-_FOUR_BITS = re.compile(r'fp4|int4|w4|bits": 4')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +39,7 @@ class Outline:
 
     @property
     def seems_fp8(self) -> bool:
-        """Enough to rank schemes by. Only the tensors' headers say for certain."""
-        settings = {key: value for key, value in self.producer.settings.items() if "kv" not in key}
-        text = json.dumps(settings).lower()
-        return bool(_FLOATS.search(text)) and not _FOUR_BITS.search(text)
+        return self.producer.seems_fp8()
 
     def stand_in(self) -> Source:
         """For the planner to accept or refuse a job on: one block of each kind, with no scales but the weights'."""

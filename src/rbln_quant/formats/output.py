@@ -8,10 +8,11 @@ from typing import Any
 
 from ..errors import RblnQuantError
 from ..families import Adjustment, Shape
-from ..results import Manifest
-from ..scheme import BITS, CARRIED, FITTED, FLOAT, Grid, QuantizationConfig, Treatment
+from ..quant.formats import Grid
+from ..results import CARRIED, FITTED, FLOAT, Manifest, Treatment
 from ..targets import Target
 from ..targets.base import Contents, ProjectionKeys
+from ..targets.scheme import QuantizationConfig
 from . import scales
 from .describe import Linear, Source
 from .header import TensorInfo
@@ -54,8 +55,9 @@ class Output:
     source: Source
     target: Target
     scheme: QuantizationConfig
-    grid: Grid
-    treatments: dict[str, Treatment]  # by each projection's full name
+    grid: Grid  # that the scheme names
+    grids: dict[str, Grid]  # by the full name of each projection that does not stay in float
+    treatments: dict[str, Treatment]  # by every projection's
     transformed: frozenset[str] = frozenset()  # the tables and other tensors outside the blocks whose values change
 
     @cached_property
@@ -70,7 +72,10 @@ class Output:
         for name, tensor in source.passed_through.items():
             if name.endswith(".weight") and len(tensor.shape) == 2:
                 in_float.append(name.removesuffix(".weight"))
-        return Contents(source.architecture, self.scheme, self.grid, in_float=tuple(in_float), tied=self.tied)
+        kept = self.treatments.keys() - self.grids.keys()
+        return Contents(
+            source.architecture.with_float(kept), self.scheme, self.grid, in_float=tuple(in_float), tied=self.tied
+        )
 
     @cached_property
     def tied(self) -> bool:
@@ -126,8 +131,8 @@ class Output:
         """A block's linears that are written as parts of its stacks of float experts."""
         return frozenset() if self.target.quantizes_experts else self.source.architecture.blocks[index].routed
 
-    def keys(self, name: str, shape: Shape) -> ProjectionKeys:
-        return self.target.projection_keys(self.contents, name, shape)
+    def keys(self, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
+        return self.target.projection_keys(self.contents, name, shape, grid)
 
     def tensors(self, shard: int) -> Tensors:
         source, names = self.source, self.source.architecture.names
@@ -166,21 +171,30 @@ class Output:
             place = self.place(index, name)
             if name in rescaled:
                 tensors[f"{place.name}.weight"] = ("F32", place.shape)
-            elif self.treatments.get(names.in_block(index, name), FLOAT) == FLOAT:
-                tensors[f"{place.name}.weight"] = (self._float_dtype(place.name, linear), place.shape)
+            elif grid := self.grids.get(names.in_block(index, name)):
+                tensors |= self._quantized_weight(place.name, place.shape, grid)
             else:
-                tensors |= self._quantized_weight(place.name, place.shape)
-        if attention and self.scheme.kv_caches == "fp8":
+                tensors[f"{place.name}.weight"] = (self._float_dtype(place.name, linear), place.shape)
+        if attention and self.scheme.quantizes_cache:
             for key in self.target.cache_keys(names.in_block(index, attention.module)):
                 tensors[key] = ("F32", self.target.scalar_shape)
         return tensors
+
+    @cached_property
+    def _changes_floats(self) -> bool:
+        return FITTED in self.treatments.values() or self.scheme.static_activations
 
     def _rescaled(self, index: int) -> set[str]:
         """A block's float linears that take part in transforms and folds."""
         spec = self.source.architecture.blocks[index]
         names = {name for feed in spec.feeds for name in feed.float_readers}
-        if spec.experts and (FITTED in self.treatments.values() or self.scheme.static_activations):
-            names.update(spec.experts.gates)
+        if self._changes_floats:
+            kept = (
+                name
+                for name in spec.projections
+                if self.source.architecture.names.in_block(index, name) not in self.grids
+            )
+            names.update(spec.experts.gates if spec.experts else (), kept)
         return names
 
     def _stacks(self, index: int) -> Tensors:
@@ -194,14 +208,14 @@ class Output:
         entries, exits = (architecture.names.in_block(index, name) for name in experts.stacks_in_transformers)
         return {entries: (dtype, (count, 2 * width, hidden)), exits: (dtype, (count, hidden, width))}
 
-    def _quantized_weight(self, name: str, shape: Shape) -> Tensors:
-        keys, (rows, columns) = self.keys(name, shape), shape
+    def _quantized_weight(self, name: str, shape: Shape, grid: Grid) -> Tensors:
+        keys, (rows, columns) = self.keys(name, shape, grid), shape
         tensors: Tensors = dict.fromkeys(keys.scales, ("F32", keys.scale_shape))
         if keys.unpacked_shape:
-            tensors[keys.codes] = ("I32", (rows, math.ceil(columns * BITS[self.grid.dtype] / 32)))
+            tensors[keys.codes] = ("I32", (rows, math.ceil(columns * grid.format.bits / 32)))
             tensors[keys.unpacked_shape] = ("I64", (2,))
         else:
-            tensors[keys.codes] = ("F8_E4M3" if self.grid.dtype == "fp8" else "I8", shape)
+            tensors[keys.codes] = (grid.format.stored_as, shape)
         if self.scheme.static_activations:
             tensors[keys.input_scale] = ("F32", self.target.scalar_shape)
         return tensors
@@ -238,14 +252,18 @@ def read_output(source: Source, manifest: Manifest) -> Output:
     treatments: dict[str, Treatment] = {
         name: CARRIED if linear.quantized else FLOAT for name, linear in source.projections()
     }
-    output = Output(source=source, target=target, scheme=scheme, grid=grid_of(manifest), treatments=treatments)
+    grid = grid_of(manifest)
+    grids = {name: grid for name, linear in source.projections() if linear.quantized}
+    output = Output(source=source, target=target, scheme=scheme, grid=grid, grids=grids, treatments=treatments)
     if not _is_as_described(output):
         raise RblnQuantError(
             f"{checkpoint.folder.where(MANIFEST)} does not describe the tensors and config beside it. "
             "The folder was edited: run `rbln-quant convert` on it, or write it again."
         )
     if checkpoint.local:
-        scales.check_carried(source, inputs=scheme.static_activations, cache=scheme.kv_caches == "fp8")
+        scales.check_carried(
+            source, inputs=output.grids if scheme.static_activations else (), cache=scheme.quantizes_cache
+        )
         checkpoint.check_companions()
     return output
 
@@ -255,11 +273,13 @@ def _is_as_described(output: Output) -> bool:
     expected = {name: shape for name, (_, shape) in output.all_tensors().items()}
     if expected != {name: tensor.shape for name, tensor in source.checkpoint.tensors.items()}:
         return False
-    inputs = None if scheme.activations == "fp16" else Inputs(scheme.activations, dynamic=scheme.dynamic)
-    for _, linear in source.projections():
+    inputs = Inputs(scheme.activations, dynamic=scheme.dynamic) if scheme.input_format else None
+    for name, linear in source.projections():
         if not linear.quantized:
-            if not target.has_ignore_list:
+            if target.float_obstacle(source.architecture):
                 return False
-        elif linear.storage.dtype != scheme.weights or (target.quantizes_activations and linear.inputs != inputs):
+        elif linear.storage.format != output.grids[name].format or (
+            target.quantizes_activations and linear.inputs != inputs
+        ):
             return False
-    return not (scheme.dynamic and source.architecture.has_biases)
+    return not (scheme.dynamic and target.dynamic_obstacle(source.architecture))

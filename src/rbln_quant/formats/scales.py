@@ -1,6 +1,7 @@
 """The few values that planning depends on: activation, KV and smoothing scales. Read and checked without torch."""
 
 import math
+from collections.abc import Container
 
 from ..errors import RblnQuantError
 from ..families import Feed
@@ -72,10 +73,10 @@ def pre_scale_folds(source: Source, index: int, feed: Feed) -> bool:
     return all(head == heads[number - number % sharing] for number, head in enumerate(heads))
 
 
-def check_carried(source: Source, *, inputs: bool, cache: bool) -> None:
-    """Read, and so check, the input scales and the KV scales that will be used as they are."""
-    if inputs:
-        for _, linear in source.projections():
+def check_carried(source: Source, *, inputs: Container[str], cache: bool) -> None:
+    """Read, and so check, these projections' input scales, and the KV scales that will be used as they are."""
+    for name, linear in source.projections():
+        if name in inputs:
             input_scale(source.checkpoint, linear)
     if cache:
         for index in cached_blocks(source):

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import RblnQuantError
 from ..families import Shape
-from .header import FLOAT_DTYPES, FP8_DTYPES, TensorInfo
+from ..quant.formats import FORMATS, NumberFormat
+from .header import FLOAT_DTYPES, TensorInfo
 
 # Spellings that the vendor's loader accepts, so that checkpoints of any producer may carry them.
 WEIGHT_SCALES = ("weight_scale", "scales", "w_scale", "scale")
@@ -52,16 +53,25 @@ class Storage:
         return tuple(math.ceil(size / step) for size, step in zip(self.shape, self.block_size, strict=True))
 
     @property
+    def format(self) -> NumberFormat | None:
+        """None for a float matrix."""
+        return FORMATS.get(self.dtype)
+
+    @property
     def bits(self) -> int:
-        return {"int2": 2, "int4": 4, "e2m1": 4}.get(self.dtype, 8)
+        return self.format.bits if self.format else 8
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.format is not None and self.format.is_float and self.format.is_coarse
 
     @property
     def is_fp8(self) -> bool:
-        return self.dtype in FP8_DTYPES.values()
+        return self.format is not None and self.format.is_float and not self.format.is_coarse
 
     @property
     def is_int(self) -> bool:
-        return self.dtype.startswith("int")
+        return self.format is not None and not self.format.is_float
 
     @property
     def granularity(self) -> str:
@@ -69,13 +79,8 @@ class Storage:
             return "group" if self.block_size[0] == 1 else "block"
         return "tensor" if self.block_size[0] >= self.shape[0] else "channel" if self.block_size[0] == 1 else "block"
 
-    @property
-    def per_row(self) -> bool:
-        """Whether one scale covers each whole row."""
-        return self.scale_shape[1] == 1
-
     def __str__(self) -> str:
-        if self.dtype == "float":
+        if self.format is None:
             return self.codes.tensor.dtype.lower()
         size = {"group": f" of {self.block_size[1]}", "block": f" of {self.block_size[0]}x{self.block_size[-1]}"}
         kind = "" if self.symmetric else "asymmetric "
@@ -88,6 +93,10 @@ class Inputs:
 
     dtype: str  # fp8, int8, or a name for something that the NPU lacks
     dynamic: bool = False
+
+    @property
+    def format(self) -> NumberFormat | None:
+        return FORMATS.get(self.dtype)
 
     def __str__(self) -> str:
         return f"{'dynamic' if self.dynamic else 'static'} {self.dtype}"
@@ -179,81 +188,3 @@ class Module:
                 "Export real quantized codes, or run `rbln-quant quantize` on the float model."
             )
         return Storage(self.shape, Field(expect(self.need("weight"), self.shape)))
-
-
-def block_of(scale: TensorInfo, shape: Shape, declared: Shape | None, dtypes: Sequence[str] = FLOAT_DTYPES) -> Shape:
-    """The block that one entry of an [out, n] scale covers. `declared` is the config's word, if it has one."""
-    rows, columns = shape
-    if declared:
-        grid = (math.ceil(rows / declared[0]), math.ceil(columns / declared[1]))
-        flat = 1 in grid and scale.count == math.prod(grid) and max(scale.shape, default=1) == scale.count
-        expect(scale, scale.shape if flat else grid, dtypes)
-        return declared
-    expect(scale, scale.shape, dtypes)
-    if scale.count == 1:
-        return shape
-    if scale.shape in ((rows,), (rows, 1), (1, rows)):
-        return (1, columns)
-    if len(scale.shape) == 2 and scale.count:
-        if scale.shape[0] == rows and columns % scale.shape[1] == 0:
-            return (1, columns // scale.shape[1])
-        if (scale.shape[0] * 128, scale.shape[1] * 128) == shape:
-            return (128, 128)
-    raise RblnQuantError(
-        f"{scale} is not one scale per tensor, row or whole group of a {list(shape)} weight, and no config gives a "
-        "block size. Restore the producer's quantization_config."
-    )
-
-
-def group_block(group_size: object, shape: Shape) -> Shape:
-    """The block of a config's group size, where -1, 0 and null mean a whole row."""
-    if group_size is not None and type(group_size) is not int:
-        raise RblnQuantError(f"The config's group_size must be a whole number, not {group_size!r}.")
-    return (1, min(group_size, shape[1]) if group_size and group_size > 0 else shape[1])
-
-
-def square_block(size: object) -> Shape:
-    """A config's block size, given as [128, 128] or "128x128"."""
-    match [int(n) for n in size.split("x") if n.isdigit()] if isinstance(size, str) else size:
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return (rows, columns)
-    raise RblnQuantError(f"The config's block size must be two positive whole numbers, not {size!r}.")
-
-
-def byte_storage(module: Module, dtype: str | None, block: Shape | None, *scale_spellings: str) -> Storage:
-    """One code per byte under the name `weight`. `dtype` and `block` are what the config declares, if it does."""
-    weight = module.need("weight")
-    dtypes = {None: ["I8", *FP8_DTYPES], "fp8": [*FP8_DTYPES]}.get(dtype, ["I8"])
-    expect(weight, module.shape, dtypes)
-    scale = module.scale_of(weight, *scale_spellings)
-    if scale.name.endswith("_inv") and block is None and scale.shape == module.shape[:1]:
-        raise RblnQuantError(
-            f"{scale} has one value per row, like GPTQModel's scales, which divide where others multiply. "
-            "No weight_scale_semantics in the config says which. Restore the producer's quantization_config."
-        )
-    block = block_of(scale, module.shape, block, (*FLOAT_DTYPES, "F8_E8M0"))
-    return Storage(module.shape, Field(weight), FP8_DTYPES.get(weight.dtype, dtype or "int8"), Field(scale), block)
-
-
-def e2m1_storage(module: Module, weight: TensorInfo, outer: TensorInfo | None, divides: bool = False) -> Storage:
-    """NVFP4 (an fp8 scale per 16 values, and an outer scale) or MXFP4 (a power of two per 32)."""
-    rows, columns = module.shape
-    expect(weight, (rows, columns // 2), ["U8"])
-    scale = module.scale_of(weight)
-    block = block_of(scale, module.shape, (1, 16 if outer else 32), ["F8_E4M3"] if outer else ["U8", "F8_E8M0"])
-    if outer and outer.count != 1:
-        raise contradiction(outer, "a single number")
-    codes = Field(weight, packed_along="in")
-    return Storage(module.shape, codes, "e2m1", Field(scale), block, outer_scale=outer, outer_divides=divides)
-
-
-def with_zero_point(storage: Storage, zero: TensorInfo | None, symmetric: bool | None) -> Storage:
-    """Add unpacked zero points. `symmetric` is None where no config says; then only their absence proves it."""
-    if zero is None:
-        if symmetric is False:
-            raise RblnQuantError(
-                f"{storage.codes.tensor} is asymmetric, but its zero point is missing. Export the checkpoint again."
-            )
-        return storage
-    block_of(zero, storage.shape, storage.block_size, ["I8", "I32", *FP8_DTYPES, *FLOAT_DTYPES])
-    return replace(storage, zero=Field(zero), symmetric=bool(symmetric) or storage.is_fp8)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable
 
-from ..results import NoteRecord, Settings
+from ..results import MIXED_WITH, GridRecord, NoteRecord, Settings
 
 _PRIVATE = re.compile(r"/|\\|^(Files not copied|Skipped|Images beside|Only the|The LoRA)|json sets ")
 
@@ -26,6 +26,22 @@ def _with_records(holder: Settings) -> Settings:
     return holder if "note_records" in holder else holder | {"note_records": _note_records(holder["notes"])}
 
 
+def _with_sources(holder: Settings) -> Settings:
+    return {"sources": holder["data"].split(MIXED_WITH)} | holder
+
+
+def _upgraded_run(run: Settings) -> Settings:
+    calibration = {"calibration": _with_sources(run["calibration"])} if run.get("calibration") else {}
+    return _with_records(run) | calibration
+
+
+def _grid(words: str) -> GridRecord:
+    """From `int4 per channel`, `int4 per group of 64`, `fp8 per tensor` or `fp8 per block of 128x128`."""
+    format, _, scope = words.partition(" per ")
+    sizes = list(map(int, re.findall(r"\d+", scope)))
+    return GridRecord(format=format, per_tensor=scope == "tensor", block_size=[1, *sizes][-2:] if sizes else None)
+
+
 def upgraded_manifest(manifest: Settings) -> Settings:
     added: Settings = dict.fromkeys(("architecture", "route", "npu_obstacle", "serving_obstacle"))
     added |= {
@@ -36,8 +52,10 @@ def upgraded_manifest(manifest: Settings) -> Settings:
         "suspect": {},
         "checksums": {},
     }
-    manifest = _with_records(added | manifest)
-    manifest["history"] = list(map(_with_records, manifest["history"]))
+    manifest = _upgraded_run(added | manifest)
+    if manifest["quantization"] and "grid" not in manifest:
+        manifest["grid"] = _grid(manifest["weights"])
+    manifest["history"] = list(map(_upgraded_run, manifest["history"]))
     manifest["suspect"] = {part: text.removeprefix("Warning: ") for part, text in manifest["suspect"].items()}
     return manifest
 
@@ -53,7 +71,7 @@ def upgraded_evaluation(evaluation: Settings) -> Settings:
     added: Settings = dict.fromkeys(("kl_interval", "kl_percentiles", "images", "cosine", "worst_cosine", "min_cosine"))
     added |= dict.fromkeys(("reference_revision", "adapter", "evidence"))
     added |= {"windows": 0, "by_position": [], "by_kind": {}, "tasks": {}, "notes": []}
-    evaluation = _with_records(added | evaluation)
+    evaluation = _with_sources(_with_records(added | evaluation))
     evaluation["tasks"] = {name: {"dropped": _dropped(task)} | task for name, task in evaluation["tasks"].items()}
     if "failures" in evaluation:
         return evaluation

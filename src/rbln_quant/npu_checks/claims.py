@@ -17,8 +17,8 @@ from ..compiler.simulator import Simulator
 from ..formats.checkpoint import open_checkpoint
 from ..options.groups import GraphOptions
 from ..runtime.loading import Runnable
-from ..scheme import QuantizationConfig
 from ..targets import DEFAULT_SDK, SDKS
+from ..targets.scheme import QuantizationConfig
 from .models import Probe, random_model
 
 TOLERANCE = 0.08  # of the relative error. Rounding to bfloat16 gives a quarter of it, and each fault twice it or more.

@@ -11,8 +11,10 @@ from torch import Tensor
 from .. import api
 from ..formats.checkpoint import CONFIG, SINGLE_FILE
 from ..formats.manifest import write_json
-from ..scheme import Grid, QuantizationConfig
+from ..quant.formats import Grid
+from ..quant.rounding import code_dtype
 from ..targets.compressed_tensors import compressed_tensors_config
+from ..targets.scheme import QuantizationConfig
 
 _WIDTH, _VOCABULARY = 256, 512
 _SIZES = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "vocab_size": _VOCABULARY, "num_attention_heads": 4}
@@ -72,13 +74,13 @@ class Probe:
             f"{layer}.post_attention_layernorm.weight": torch.ones(_WIDTH),
         }
         for name, (codes, scale) in self._linears().items():
-            tensors[f"{layer}.{name}.weight"] = codes.to(torch.float8_e4m3fn if scheme.weights == "fp8" else torch.int8)
+            tensors[f"{layer}.{name}.weight"] = codes.to(code_dtype(scheme.weight_format))
             tensors[f"{layer}.{name}.weight_scale"] = torch.full((_WIDTH, 1), scale)
             if scheme.static_activations:
                 tensors[f"{layer}.{name}.input_scale"] = torch.ones(1)
-        if scheme.kv_caches == "fp8":
+        if scheme.quantizes_cache:
             tensors |= {f"{layer}.self_attn.{side}_scale": torch.tensor([self.cache_scale]) for side in "kv"}
-        settings = compressed_tensors_config(scheme, Grid(scheme.weights), ["lm_head"])
+        settings = compressed_tensors_config(scheme, Grid(scheme.weight_format), ["lm_head"])
         config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "quantization_config": settings}
         (folder / "source").mkdir()
         write_json(folder / "source" / CONFIG, config | _SIZES)

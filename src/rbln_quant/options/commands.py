@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ..errors import UsageError
-from ..scheme import WEIGHTS, QuantizationConfig
 from ..targets import SDKS
+from ..targets.scheme import WEIGHTS, QuantizationConfig
 from .adapter import AdapterOptions
 from .declaration import Option, Options
 from .groups import (

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Annotated
 
 from ..errors import UsageError
-from ..scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
+from ..quant.formats import FP8, INT8
 from ..sizes import default_memory, parse_size
 from ..targets import ATOM, DEFAULT_LAYOUT, DEFAULT_SDK, GROUP_SIZES, LAYOUTS, REBEL, SDKS, npu_named
+from ..targets.scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
 from .declaration import Option, Options, as_tuple
 
 PathLike = str | Path
 
 EFFORTS = ("fast", "balanced", "best")
 OBSERVERS = ("minmax", "percentile", "mse")
-DEFAULT_OBSERVER = {"fp8": "minmax", "int8": "mse"}  # docs/calibrating.md says why
 DEFAULT_SEQ_LEN = 512
 BUILTIN = "builtin"  # as --data names the built-in text
 EAGER, FLASH = "eager", "flash_attn"
@@ -67,6 +67,14 @@ class LayoutOption(Options):
             choices=LAYOUTS,
         ),
     ] = DEFAULT_LAYOUT
+    keep_float: Annotated[
+        str | Sequence[str],
+        Option(
+            "Leave these projections in float, such as '*.layers.0.*' or down_proj. Repeat it for more.",
+            metavar="GLOB",
+            repeatable=True,
+        ),
+    ] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +138,7 @@ class CalibrationOptions(SeedOption, WindowOption):
     observer: Annotated[
         str | None,
         Option(
-            "How a static scale is chosen.  "
-            f"[default: {DEFAULT_OBSERVER['fp8']} for fp8, {DEFAULT_OBSERVER['int8']} for int8]",
+            f"How a static scale is chosen.  [default: {FP8.observer} for fp8, {INT8.observer} for int8]",
             choices=OBSERVERS,
         ),
     ] = None

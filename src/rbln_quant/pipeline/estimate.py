@@ -11,7 +11,6 @@ from ..families import BlockSpec
 from ..formats.decode import TILE_VALUES
 from ..formats.describe import Linear
 from ..planning import Plan
-from ..planning.steps import Solve, WeighOutputs
 from ..quant.solver import work_values
 from ..sizes import format_size
 
@@ -61,7 +60,7 @@ def _computing(plan: Plan, linears: Collection[Linear], *, on_cpu: bool) -> int:
     routed, one_expert = _routed_values(max(architecture.blocks, key=lambda block: len(block.routed)))
     weights = max(0, _values(linears) - routed) + one_expert
     stored_size = max((x.storage.codes.tensor.size // x.storage.codes.tensor.count for x in linears), default=0)
-    solve, weigh = plan.step(Solve), plan.step(WeighOutputs)
+    solve, weigh = plan.method.solve, plan.method.weigh_outputs
     size = routed * (1 + stored_size if solve or not plan.output.target.quantizes_experts else 1)
     size += weights + 4 * widest * (2 * hidden + 5 * batch)
     if solve:  # float weights, a Hessian and its factor, and a few copies of the rows that are being solved
@@ -98,10 +97,10 @@ def estimate(
         passed = plan.source.passed_through
         computing += 4 * sum(tensor.count for name, tensor in passed.items() if architecture.is_in_tower(name))
     streams, width = 1, hidden
-    if plan.step(Solve):
+    if plan.method.solve:
         streams, width = 2, max(7 * hidden, 4 * hidden + max(max(linear.shape) for linear in linears))
     states = 4 * width * math.ceil(tokens / ranks)
-    if (weigh := plan.step(WeighOutputs)) and weigh.whole_model:
+    if (weigh := plan.method.weigh_outputs) and weigh.whole_model:
         states += 4 * hidden * len(plan.source.blocks) * math.ceil(min(tokens, weigh.tokens) / ranks)
 
     device_working = device_states = 0

@@ -15,11 +15,9 @@ from ..formats.turn_ends import GENERATION_CONFIG, end_tokens, may_lack_turn_end
 from ..notes import Note, noted
 from ..planning import Plan
 from ..planning.notes import cache_harm, plan_notes, weight_notes
-from ..planning.steps import Solve
 from ..reporting.card import write_card
 from ..reporting.history import runs_of
-from ..results import BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
-from ..scheme import FITTED
+from ..results import FITTED, BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
 from ..version import __version__
 from .history import earlier_manifest, inherited_suspicions, origin_of
 
@@ -38,7 +36,7 @@ def _measured_notes(plan: Plan, layers: dict[str, ProjectionRecord], data: DataR
             "builtin_text",
             "Calibrated on the built-in, model-written text. To add text like your own: --data builtin --data FILE.",
         )
-    elif data and None not in sources and plan.step(Solve):
+    elif data and None not in sources and plan.method.solve:
         yield Note(
             "narrow_text",
             "A fit follows its text, and loses on other kinds. Unless yours is varied, add --data builtin.",
@@ -110,6 +108,7 @@ def finish(
         rbln_quant_version=__version__,
         quantization=plan.scheme.to_dict(),
         weights=str(plan.grid),
+        grid=plan.grid.record(),
         size=plan.output.size,
         source=origin_of(plan.source, earlier),
         task=_task(plan.source),
@@ -117,7 +116,7 @@ def finish(
         route=plan.output.target.route_name(plan.source.architecture),
         **plan.serving,
         recipe=plan.recipe(),
-        steps=[step.record() for step in plan.steps],
+        steps=plan.method.steps(),
         calibration=data,
         **noted(notes),
         checksums=checksums_in(folder, known=checksums),

@@ -7,7 +7,6 @@ from ..formats.manifest import MANIFEST, read_full_manifest
 from ..formats.output import read_output
 from ..formats.repository import is_hub_id
 from ..planning import Plan
-from ..planning.steps import CarryCacheScales, CarryInputScales
 from ..results import Manifest, Origin
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -58,6 +57,6 @@ def origin_of(source: Source, earlier: Manifest | None) -> Origin:
 
 def inherited_suspicions(plan: Plan, earlier: Manifest | None) -> dict[str, str]:
     """A finding holds until what it concerns is replaced, which the weights never are."""
-    kept = {"weights": True, "activations": plan.step(CarryInputScales), "kv_cache": plan.step(CarryCacheScales)}
+    kept = {"weights": True, "activations": plan.method.carry_input_scales, "kv_cache": plan.method.carry_cache_scales}
     findings = earlier["suspect"] if earlier else {}
     return {part: finding for part, finding in findings.items() if kept.get(part)}

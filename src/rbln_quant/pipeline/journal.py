@@ -43,7 +43,7 @@ def fingerprint(plan: Plan, data: object) -> dict[str, str]:
     }
     places = [[name, tensor.file, tensor.offset] for name, tensor in checkpoint.tensors.items()]
     source = [files, checkpoint.config, plan.source.producer.settings, places]
-    recipe = [plan.recipe(), [step.record() for step in plan.steps]]
+    recipe = [plan.recipe(), plan.method.steps()]
     parts = {"source": source, "recipe": recipe, "data": data, "release of rbln-quant": __version__}
     return {name: digest(value) for name, value in parts.items()}
 

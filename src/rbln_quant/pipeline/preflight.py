@@ -11,7 +11,6 @@ from ..options.groups import HubOptions
 from ..planning import Plan
 from ..planning.notes import cache_harm
 from ..planning.planner import with_fp16_cache
-from ..planning.steps import MeasureCacheScales, Solve
 from .history import earlier_manifest
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
         from ..data.calibration_set import load_samples
 
         samples = load_samples(plan.source, plan.options, plan.effort, hub=hub)
-        by_default = plan.step(MeasureCacheScales) and plan.options.kv_cache is None
+        by_default = plan.method.measure_cache_scales and plan.options.kv_cache is None
         if by_default and (harm := cache_harm(probe_cache(plan.source, samples, device))):
             plan = with_fp16_cache(plan, harm)
         notes += [*samples.notes, *_scarcity_notes(plan, samples)]
@@ -43,7 +42,7 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
 
 def _scarcity_notes(plan: Plan, samples: "Samples") -> list[Note]:
     widest = plan.source.widest
-    if not plan.step(Solve) or samples.tokens >= _TOKENS_PER_INPUT * widest:
+    if not plan.method.solve or samples.tokens >= _TOKENS_PER_INPUT * widest:
         return []
     more = "more text (--data can be repeated)" if samples.exhausted else "more --samples"
     text = (

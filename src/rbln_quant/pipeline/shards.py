@@ -15,6 +15,7 @@ from ..formats.reader import finite
 from ..formats.towers import read_passed
 from ..formats.writer import ShardWriter
 from ..planning import Plan
+from ..quant.formats import FP8, NumberFormat
 from ..quant.matmul import product
 from ..quant.packing import pack
 from ..quant.weight import QuantizedWeight
@@ -23,7 +24,6 @@ from ..runtime.block import Block, Projection
 from ..runtime.reading import read_final_norm
 from ..runtime.rounder import Rounder, relative_error
 from ..runtime.weights import RowReader, StoredWeight, stored_weight
-from ..scheme import BITS, CODE_RANGE, FLOAT
 
 _MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a tile
 
@@ -85,7 +85,8 @@ def _write_stacks(writer: ShardWriter, pool: Executor, block: Block) -> None:
         for rows in tiles(reader.shape):
             writer.put(stack, reader.floats(rows), first_row + rows.start)
 
-    if block.expert_input_map is None:
+    first = block.projections[experts.linears[0]].weight
+    if isinstance(first, StoredWeight) and not first.is_mapped:
         list(pool.map(write_part, *zip(*places, strict=True)))
     else:
         for name, stack, first_row in places:
@@ -93,12 +94,12 @@ def _write_stacks(writer: ShardWriter, pool: Executor, block: Block) -> None:
 
 
 def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: Block, name: str) -> None:
-    grid, projection, shape = output.grid, block.projections[name], block.spec.linears[name].shape
-    place = output.place(block.index, name)
-    keys = output.keys(place.name, place.shape)
+    projection, shape = block.projections[name], block.spec.linears[name].shape
+    grid, place = output.grids[block.full_name(name)], output.place(block.index, name)
+    keys = output.keys(place.name, place.shape, grid)
 
     def write_codes(codes: Tensor, first_row: int) -> None:
-        stored = pack(codes, BITS[grid.dtype]) if keys.unpacked_shape else codes
+        stored = pack(codes, grid.format.bits) if keys.unpacked_shape else codes
         writer.put(keys.codes, stored, place.first_row + first_row)
 
     if isinstance(projection.weight, QuantizedWeight):
@@ -129,14 +130,14 @@ def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: 
         writer.put(keys.input_scale, torch.tensor(projection.input_scale))
 
 
-def _note_carried_ranges(block: Block, activations: str) -> None:
+def _note_carried_ranges(block: Block, inputs: NumberFormat | None) -> None:
     """A scale that was not measured here still says how large a value it holds."""
     for projection in block.projections.values():
-        if projection.input_scale is not None and projection.input_range is None:
-            projection.input_range = Range(limit=significant(projection.input_scale * CODE_RANGE[activations][1]))
+        if inputs and projection.input_scale is not None and projection.input_range is None:
+            projection.input_range = Range(limit=significant(projection.input_scale * inputs.high))
     if block.kv_scales and not block.kv_ranges:
         for cached, scale in zip("kv", block.kv_scales, strict=True):
-            block.kv_ranges[cached] = Range(limit=significant(scale * CODE_RANGE["fp8"][1]))
+            block.kv_ranges[cached] = Range(limit=significant(scale * FP8.high))
 
 
 def _record(projection: Projection, stored_as: str) -> ProjectionRecord:
@@ -154,7 +155,7 @@ def _record(projection: Projection, stored_as: str) -> ProjectionRecord:
 
 def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockRecord) -> None:
     """Also fills in `record`, the block's part of the manifest."""
-    _note_carried_ranges(block, plan.scheme.activations)
+    _note_carried_ranges(block, plan.scheme.input_format)
     for feed in plan.folded_feeds(block.spec):
         block.fold_input_scale(feed)
 
@@ -165,9 +166,9 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
             if name in plan.output.stacked(block.index):
                 continue
             place = plan.output.place(block.index, name)
-            if projection.treatment != FLOAT:
+            if projection.grid:
                 _write_codes(writer, pool, output=plan.output, block=block, name=name)
-            elif isinstance(projection.weight, StoredWeight):
+            elif isinstance(projection.weight, StoredWeight) and not projection.weight.is_mapped:
                 _write_floats(writer, pool, place=place, weight=projection.weight)
             else:
                 writer.put(f"{place.name}.weight", block.floats(name), place.first_row)

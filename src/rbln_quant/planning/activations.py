@@ -5,7 +5,8 @@ from dataclasses import replace
 from ..errors import RblnQuantError, some
 from ..formats import scales
 from ..notes import Note
-from ..scheme import QuantizationConfig, eight_bit_activations
+from ..quant.formats import FORMATS, FP8, NumberFormat, turns_off
+from ..targets.scheme import QuantizationConfig, eight_bit_activations
 from .methods import fixed_inputs
 from .request import Request
 
@@ -15,7 +16,7 @@ _CALIBRATE = "`rbln-quant calibrate`"
 class SchemeChooser:
     """Collects a note wherever the result is less than what the source has."""
 
-    def __init__(self, request: Request, *, weights: str, multiplied: bool, refitted: bool) -> None:
+    def __init__(self, request: Request, *, weights: NumberFormat, multiplied: bool, refitted: bool) -> None:
         self._request = request
         self._source = request.source
         self._weights = weights
@@ -33,15 +34,15 @@ class SchemeChooser:
 
     def _with_activations(self) -> QuantizationConfig:
         request, target = self._request, self._request.target
-        asked, plain = request.options.activations, QuantizationConfig(weights=self._weights)
-        if not target.quantizes_activations and asked not in (None, "fp16"):
+        asked, plain = request.options.activations, QuantizationConfig(weights=self._weights.name)
+        if not target.quantizes_activations and asked in FORMATS:
             raise RblnQuantError(f"{target.name} quantizes weights and the KV cache only: drop --activations.")
         if asked:
             replace(plain, activations=asked)  # refuses a mismatched pair
         kinds = {linear.inputs for _, linear in self._source.projections() if linear.inputs}
         found = " and ".join(sorted(map(str, kinds)))
 
-        if asked == "fp16" or not target.quantizes_activations:
+        if turns_off(asked) or not target.quantizes_activations:
             if kinds:
                 why = "as asked" if asked else f"{target.name} does not quantize them"
                 self.notes.append(
@@ -51,10 +52,10 @@ class SchemeChooser:
                     )
                 )
             return plain
-        dtype = eight_bit_activations(self._weights)
-        static = replace(plain, activations=dtype)
-        had = any(kind.dtype == dtype for kind in kinds)
-        by_default = request.preset.measures_all and (dtype == "fp8" or request.options.static)
+        format = FORMATS[eight_bit_activations(self._weights.name)]
+        static = replace(plain, activations=format.name)
+        had = any(kind.format == format for kind in kinds)
+        by_default = request.preset.measures_all and (format.is_float or request.options.static)
         if not asked and (not (had or by_default) or target.scheme_obstacle(static)):
             if kinds:
                 self.notes.append(
@@ -62,41 +63,37 @@ class SchemeChooser:
                 )
             return plain
 
-        biased = self._source.architecture.has_biases
-        runs_dynamic = dtype == "int8" and not biased and not request.options.static
+        fault = target.dynamic_obstacle(self._source.architecture)
+        runs_dynamic = not format.is_float and not fault and not request.options.static
         if self.measures(asked):
             return replace(static, dynamic=runs_dynamic)
-        obstacle = self._static_obstacle(dtype)
+        obstacle = self._static_obstacle(format)
         if obstacle is None:
             return static
         if runs_dynamic and (asked or all(kind.dynamic for kind in kinds)):
             return replace(static, dynamic=True)
-        if dtype == "int8" and biased:
-            obstacle += ", and the SDK gets biases wrong with dynamic int8"
+        if fault and not format.is_float:
+            obstacle += f", and {fault}"
         if asked:
             raise RblnQuantError(
                 f"{asked} activations need a static input scale for every projection, but {obstacle}. "
                 f"Measure them with {_CALIBRATE}, or pass --activations fp16."
             )
         self.notes.append(
-            Note("activations", f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {dtype} scales.")
+            Note("activations", f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {format} scales.")
         )
         return plain
 
     def _foldable(self, scheme: QuantizationConfig) -> QuantizationConfig:
-        """The SDK mishandles static int8 scales, and any static scale beside a bias, unless they are folded away."""
-        options, architecture = self._request.options, self._source.architecture
-        if not scheme.static_activations:
+        options, target, architecture = self._request.options, self._request.target, self._source.architecture
+        fold = target.fold(scheme, architecture) if scheme.static_activations else None
+        if fold is None:
             return scheme
-        only_with_bias = scheme.activations != "int8"
-        fixed = fixed_inputs(feed for block in architecture.blocks for feed in block.folded_feeds(only_with_bias))
+        fixed = fixed_inputs(feed for block in architecture.blocks for feed in block.folded_feeds(fold.only_with_bias))
         if not fixed:
             return scheme
-        obstacle = (
-            f"the SDK mishandles static {scheme.activations} input scales unless they are folded away, "
-            f"and nothing before {fixed} can take one"
-        )
-        if scheme.activations == "int8" and not architecture.has_biases:
+        obstacle = f"{fold.fault} unless it is folded away, and nothing before {fixed} can take one"
+        if scheme.integer_inputs and not target.dynamic_obstacle(architecture):
             if options.static:
                 raise RblnQuantError(f"--static is not possible: {obstacle}. Drop it, for dynamic scales.")
             self.notes.append(Note("activations", f"Activations become dynamic: {obstacle}."))
@@ -106,18 +103,19 @@ class SchemeChooser:
         self.notes.append(Note("activations", f"Activations stay in fp16: {obstacle}."))
         return replace(scheme, activations="fp16")
 
-    def _static_obstacle(self, dtype: str) -> str | None:
-        linears, checkpoint = dict(self._source.projections()), self._source.checkpoint
+    def _static_obstacle(self, format: NumberFormat) -> str | None:
+        checkpoint = self._source.checkpoint
+        linears = {name: linear for name, linear in self._source.projections() if name not in self._request.kept}
         if not any(linear.input_scale for linear in linears.values()):
             dynamic = any(linear.inputs and linear.inputs.dynamic for linear in linears.values())
-            return f"the source's activations are dynamic {dtype}" if dynamic else "the source has none"
+            return f"the source's activations are dynamic {format}" if dynamic else "the source has none"
         usable = {
             name
             for name, linear in linears.items()
-            if linear.input_scale and linear.inputs and linear.inputs.dtype == dtype and not linear.inputs.dynamic
+            if linear.input_scale and linear.inputs and linear.inputs.format == format and not linear.inputs.dynamic
         }
         if missing := [name for name in linears if name not in usable]:
-            return f"the source has no static {dtype} input scale for {some(missing)}"
+            return f"the source has no static {format} input scale for {some(missing)}"
         if self._multiplied:
             return "a pre_quant_scale had to go into the weights, so the source's input scales no longer apply"
         if checkpoint.local and any(scales.has_input_offset(checkpoint, linear) for linear in linears.values()):
@@ -128,7 +126,7 @@ class SchemeChooser:
         request, source = self._request, self._source
         asked = request.options.kv_cache
         had = bool(source.producer.kv_dtype()) or any(block.kv for block in source.blocks)
-        if asked == "fp16" or not (asked or had or request.preset.measures_all):
+        if turns_off(asked) or not (asked or had or request.preset.measures_all):
             if had:
                 self.notes.append(
                     Note("cache", "The KV cache becomes fp16, as asked; the source's KV scales are dropped.")
@@ -154,7 +152,7 @@ class SchemeChooser:
         missing = [index for index in scales.cached_blocks(source) if not scales.has_kv_scales(source, index)]
         if missing:
             return f"the source has no K and V scales for {some(map(source.architecture.names.block, missing))}"
-        if declared not in (None, "fp8"):
+        if declared and FORMATS.get(declared) != FP8:
             return f"the source's KV scales are for {declared}"
         stored = [linear.storage for _, linear in source.projections() if linear.quantized]
         if declared is None and not all(storage.is_fp8 for storage in stored):

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from ..errors import some
 from ..notes import Note
-from ..results import ProjectionRecord
-from ..scheme import FITTED
+from ..results import FITTED, ProjectionRecord
 
 FEW_TOKENS = 32
 

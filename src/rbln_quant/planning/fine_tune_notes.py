@@ -7,11 +7,7 @@ from ..formats.checkpoint import INDEX, SINGLE_FILE
 from ..formats.companions import Overlay
 from ..formats.describe import has_leftover_settings
 from ..notes import Note
-from . import steps
 from .plan import Plan
-
-_ROTATIONS = (steps.RotateResidual, steps.RotateValues)
-_RESCALINGS = (steps.BalanceColumns, steps.SmoothInputs, steps.AlignInputs)
 
 
 def fine_tune_notes(plan: Plan) -> Iterator[Note]:
@@ -61,7 +57,7 @@ def _merge_notes(plan: Plan) -> Iterator[Note]:
                 "for an adapter trained on this very checkpoint; merge any other into the float model.",
             )
         )
-    if plan.step(steps.CarryInputScales) or plan.step(steps.CarryCacheScales):
+    if plan.method.carry_input_scales or plan.method.carry_cache_scales:
         yield (
             Note(
                 "scales_before_adapter",
@@ -74,11 +70,11 @@ def _merge_notes(plan: Plan) -> Iterator[Note]:
 def _changes(plan: Plan) -> list[str]:
     """What gives the output's layers other inputs, outputs or names than the source's."""
     source, changes = plan.source, []
-    if any(isinstance(step, _ROTATIONS) for step in plan.steps):
+    if plan.method.rotates:
         changes.append("rotated")
     folds_inputs = any(plan.folded_feeds(block) for block in source.architecture.blocks)
     folds_pre_scales = any(linear.pre_scale and name not in plan.multiplied for name, linear in source.projections())
-    if folds_inputs or folds_pre_scales or any(isinstance(step, _RESCALINGS) for step in plan.steps):
+    if folds_inputs or folds_pre_scales or plan.method.rescales:
         changes.append("rescaled")
     if plan.output.is_relabelled:
         changes.append("relabelled")

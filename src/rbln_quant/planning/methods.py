@@ -1,21 +1,34 @@
-"""Which steps each scheme and effort takes. docs/benchmarks.md has the ablations behind these choices."""
+"""Which method each scheme and effort takes. docs/benchmarks.md has the ablations behind these choices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ..families import Feed
 from ..formats.describe import Source
-from ..options.groups import DEFAULT_OBSERVER, JobOptions
-from ..scheme import Grid, QuantizationConfig
-from . import steps
-from .steps import Step
+from ..quant.formats import Grid, NumberFormat
+from ..targets.scheme import QuantizationConfig
+from .request import Request
+from .steps import (
+    BalanceColumns,
+    FitHead,
+    MeasureCacheScales,
+    MeasureInputScales,
+    Method,
+    Refit,
+    RotateResidual,
+    RotateValues,
+    SmoothInputs,
+    Solve,
+    Transform,
+    WeighOutputs,
+)
 
 _NARROW = 2048  # channels; the longer a row, the less there is to gain by luck from trying several scales for it
 
 
 def rotation_helps(scheme: QuantizationConfig) -> bool:
     """It helps the integer grids that are short of levels, and harms fp8."""
-    return scheme.weights == "int4" or scheme.activations == "int8"
+    return (scheme.weight_format.is_coarse and not scheme.weight_format.is_float) or scheme.integer_inputs
 
 
 def rotation_obstacle(source: Source) -> str | None:
@@ -35,9 +48,8 @@ def fixed_inputs(feeds: Iterable[Feed]) -> str:
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in readers))
 
 
-def choose_steps(
-    source: Source,
-    options: JobOptions,
+def choose_method(
+    request: Request,
     scheme: QuantizationConfig,
     *,
     grid: Grid,
@@ -45,58 +57,63 @@ def choose_steps(
     effort: str,
     measures_inputs: bool,
     measures_cache: bool,
-) -> tuple[Step, ...]:
-    fits = effort != "fast"
-    chosen = _transforms(source, scheme, options.seed) if fits else []
-    if scheme.static_activations:
-        observer = options.observer or DEFAULT_OBSERVER[scheme.activations]
-        chosen.append(steps.MeasureInputScales(observer) if measures_inputs else steps.CarryInputScales())
-    if fits and scheme.activations == "fp8":
-        chosen.append(steps.AlignInputs())
-    if scheme.kv_caches == "fp8":
-        observer = options.observer or DEFAULT_OBSERVER["fp8"]
-        measure = steps.MeasureCacheScales(observer, align_keys=fits)
-        chosen.append(measure if measures_cache else steps.CarryCacheScales())
+) -> Method:
+    source, options, fits = request.source, request.options, effort != "fast"
+    method = _fitting(request, scheme, grid, effort) if fits else Method()
+    if scheme.input_format and scheme.static_activations:
+        measure = MeasureInputScales(options.observer or scheme.input_format.observer) if measures_inputs else None
+        method = replace(
+            method,
+            measure_input_scales=measure,
+            carry_input_scales=not measure,
+            # A pass over data takes far longer than this search.
+            search_scales=bool(measure and rounds and not fits and grid.format.top_levels and not grid.shares_rows),
+            fold_input_scales=request.target.fold(scheme, source.architecture),
+        )
+    if scheme.cache_format:
+        cache = MeasureCacheScales(options.observer or scheme.cache_format.observer, align_keys=fits)
+        method = replace(
+            method, measure_cache_scales=cache if measures_cache else None, carry_cache_scales=not measures_cache
+        )
+    return method
 
+
+def _transforms(source: Source, scheme: QuantizationConfig, seed: int) -> Iterator[Transform]:
+    if rotation_helps(scheme) and not rotation_obstacle(source):
+        yield RotateResidual(seed)
+    if rotation_helps(scheme) and not any(attention.gated for attention in source.architecture.attentions):
+        yield RotateValues(seed)
+    if scheme.weight_format.is_coarse and not scheme.weight_format.is_float:
+        yield BalanceColumns()
+
+
+def _weighing(source: Source, scheme: QuantizationConfig, *, effort: str, seed: int) -> WeighOutputs | None:
     if effort == "best" and not source.architecture.has_experts:
-        chosen.append(steps.WeighOutputs(tokens=16384, whole_model=True, seed=options.seed))
-    elif fits and scheme.activations != "fp8":
-        chosen.append(steps.WeighOutputs(tokens=2048, whole_model=False, seed=options.seed))
-    if not fits and scheme.static_activations and measures_inputs and grid == Grid("fp8") and rounds:
-        chosen.append(steps.SearchScales())
-    chosen += _fit(source, scheme, effort) if fits else [steps.Round()]
-    if scheme.static_activations and (scheme.activations == "int8" or source.architecture.has_biases):
-        chosen.append(steps.FoldInputScales(only_with_bias=scheme.activations != "int8"))
-    if fits and scheme.weights == "int4" and not source.embeds and not source.architecture.spec.centred_norms:
-        chosen.append(steps.FitHead(ridge=0.01))
-    return tuple(chosen)
+        return WeighOutputs(tokens=16384, whole_model=True, seed=seed)
+    return None if scheme.float_inputs else WeighOutputs(tokens=2048, whole_model=False, seed=seed)
 
 
-def _transforms(source: Source, scheme: QuantizationConfig, seed: int) -> list[Step]:
-    chosen: list[Step] = []
-    if rotation_helps(scheme):
-        if not rotation_obstacle(source):
-            chosen.append(steps.RotateResidual(seed))
-        attentions = source.architecture.attentions
-        if not any(attention.gated for attention in attentions):
-            chosen.append(steps.RotateValues(seed))
-    if scheme.weights == "int4":
-        chosen.append(steps.BalanceColumns())
-    if scheme.activations != "fp16":
-        chosen.append(steps.SmoothInputs(strength=0.5, headroom=4.0 if scheme.activations == "fp8" else 1.0))
-    return chosen
-
-
-def _fit(source: Source, scheme: QuantizationConfig, effort: str) -> list[Step]:
-    refit = steps.Refit(entry_ridge=2.0, exit_ridge=8.0)
-    solve = steps.Solve(damping=0.03, trials=2)
-    if scheme.weights == "int4":
-        refit = steps.Refit(entry_ridge=0.3, exit_ridge=1.5)
-        solve = replace(solve, trials=4 if source.architecture.hidden <= _NARROW else 1)
-    if scheme.weights == "fp8" and source.architecture.hidden <= _NARROW:
-        solve = replace(solve, trials=8)
-    if scheme.activations == "fp8":
-        solve = replace(solve, damping=0.3)
+def _trials(format: NumberFormat, *, is_narrow: bool, effort: str) -> int:
     if effort == "best":
-        solve = replace(solve, trials=12)
-    return [refit, solve]
+        return 12
+    if format.is_float:
+        return 8 if is_narrow else 2
+    if format.is_coarse:
+        return 4 if is_narrow else 1
+    return 2
+
+
+def _fitting(request: Request, scheme: QuantizationConfig, grid: Grid, effort: str) -> Method:
+    source, seed, coarse = request.source, request.options.seed, grid.format.is_coarse
+    architecture, in_blocks = source.architecture, grid.shares_rows and not grid.per_tensor
+    has_own_head = not (source.embeds or architecture.spec.centred_norms or request.target.needs_tie(architecture))
+    trials = _trials(grid.format, is_narrow=architecture.hidden <= _NARROW, effort=effort)
+    return Method(
+        transforms=tuple(_transforms(source, scheme, seed)),
+        smooth_inputs=SmoothInputs(0.5, headroom=4.0 if scheme.float_inputs else 1.0) if scheme.input_format else None,
+        align_inputs=scheme.float_inputs,
+        weigh_outputs=None if in_blocks else _weighing(source, scheme, effort=effort, seed=seed),
+        refit=Refit(entry_ridge=0.3, exit_ridge=1.5) if coarse else Refit(entry_ridge=2.0, exit_ridge=8.0),
+        solve=Solve(damping=0.3 if scheme.float_inputs else 0.03, trials=1 if in_blocks else trials),
+        fit_head=FitHead(ridge=0.01) if coarse and has_own_head else None,
+    )

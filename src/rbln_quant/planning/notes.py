@@ -8,16 +8,16 @@ from ..errors import some
 from ..formats import scales
 from ..formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..formats.checkpoint import CARD, CONFIG, INDEX
+from ..formats.describe import Linear
 from ..formats.manifest import MANIFEST, SAVED_RESULTS
 from ..formats.producers import SETTINGS_FILES
 from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
 from ..notes import Note
 from ..options.declaration import flag
 from ..options.groups import CalibrationOptions
-from ..results import AttentionHarm
-from ..scheme import CARRIED, FITTED, RESCALED, ROUNDED
+from ..quant.formats import FP8
+from ..results import CARRIED, FITTED, FLOAT, RESCALED, ROUNDED, AttentionHarm
 from ..targets.npus import npu_notes
-from . import steps
 from .fine_tune_notes import fine_tune_notes
 from .methods import fixed_inputs, rotation_helps, rotation_obstacle
 from .plan import Plan
@@ -30,9 +30,11 @@ def weight_notes(plan: Plan, errors: dict[str, float] | None = None) -> Iterator
     groups = defaultdict(list)
     for name, linear in plan.source.projections():
         if plan.output.treatments[name] in _VERBS:
-            groups[str(linear.storage), linear.quantized, plan.output.treatments[name]].append(name)
-    for (stored, quantized, treatment), names in groups.items():
-        change = f"{_VERBS[treatment]} {plan.grid}"
+            groups[str(linear.storage), linear.quantized, plan.output.treatments[name], plan.output.grids[name]].append(
+                name
+            )
+    for (stored, quantized, treatment, grid), names in groups.items():
+        change = f"{_VERBS[treatment]} {grid}"
         text = f"{len(names)} {stored} projections are {change}"
         if plan.source.quantized and not quantized:
             text = f"{some(names)}, left in {stored} by the producer, {'is' if len(names) == 1 else 'are'} {change}"
@@ -133,11 +135,14 @@ def _source_notes(plan: Plan) -> Iterator[Note]:
 
 def _method_notes(plan: Plan) -> Iterator[Note]:
     treatments = set(plan.output.treatments.values())
-    if plan.grid.dtype == "int4" and ROUNDED in treatments:
+    if plan.grid.format.is_coarse and ROUNDED in treatments:
         yield Note(
             "int4_without_data",
             "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more.",
         )
+    if plan.options.keep_float:
+        kept = [name for name, how in plan.output.treatments.items() if how == FLOAT]
+        yield Note("kept_float", f"Kept in float, with all that the runtime fuses with them: {some(kept)}.")
     if plan.preset.requantizes and treatments == {CARRIED}:
         yield Note(
             "carried", f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
@@ -145,7 +150,7 @@ def _method_notes(plan: Plan) -> Iterator[Note]:
     if FITTED in treatments and rotation_helps(plan.scheme) and (obstacle := rotation_obstacle(plan.source)):
         yield Note("not_rotated", f"The residual stream is not rotated: {obstacle}.")
     feeds = [feed for block in plan.source.architecture.blocks for feed in block.feeds]
-    if (plan.step(steps.BalanceColumns) or plan.step(steps.SmoothInputs)) and (fixed := fixed_inputs(feeds)):
+    if plan.method.rescales and (fixed := fixed_inputs(feeds)):
         yield Note(
             "not_rescaled",
             f"The inputs of {fixed} are not rescaled: no stored tensor before them could take the gains.",
@@ -157,8 +162,12 @@ def _method_notes(plan: Plan) -> Iterator[Note]:
             "unused_option",
             f"{', '.join(unused)} {verb} not used: {plan.scheme} at effort {plan.effort} needs no data.",
         )
-    elif plan.options.observer and not (plan.step(steps.MeasureInputScales) or plan.step(steps.MeasureCacheScales)):
+    elif plan.options.observer and not (plan.method.measure_input_scales or plan.method.measure_cache_scales):
         yield Note("unused_option", f"--observer is not used: {plan.scheme} has no scale to measure.")
+
+
+def _has_wide_exponent(linear: Linear) -> bool:
+    return linear.storage.format is not None and linear.storage.format.high > FP8.high
 
 
 def _scale_notes(plan: Plan) -> Iterator[Note]:
@@ -176,17 +185,14 @@ def _scale_notes(plan: Plan) -> Iterator[Note]:
             "pre_scale",
             f"pre_quant_scale is multiplied into the weights of {some(sorted(plan.multiplied))}, not folded.",
         )
-    if fold := plan.step(steps.FoldInputScales):
-        why = "never multiplies a static int8 input scale back"
-        if fold.only_with_bias:
-            why = "multiplies biases by the input scale"
+    if fold := plan.method.fold_input_scales:
         feeds = [feed for block in source.architecture.blocks for feed in plan.folded_feeds(block)]
         names = ", ".join(dict.fromkeys(name.split(".")[-1] for feed in feeds for name in feed.readers))
         yield Note(
             "folded_scales",
-            f"The input scales of {names} are folded into what feeds them and stored as 1: SDK 0.12 {why}.",
+            f"The input scales of {names} are folded into what feeds them and stored as 1: {fold.fault}.",
         )
-        if scheme.weights != "fp8" or plan.step(steps.CarryInputScales):
+        if not scheme.weight_format.is_float or plan.method.carry_input_scales:
             yield (
                 Note(
                     "subnormal_scales",
@@ -195,28 +201,32 @@ def _scale_notes(plan: Plan) -> Iterator[Note]:
                 )
             )
     if any(linear.input_scale for _, linear in source.projections()):
-        if plan.step(steps.MeasureInputScales) or scheme.dynamic:
+        if plan.method.measure_input_scales or scheme.dynamic:
             yield Note(
                 "scales_replaced",
                 f"The source's input scales are replaced by {'dynamic' if scheme.dynamic else 'measured'} ones.",
             )
-        elif scheme.static_activations and any("e5m2" in linear.storage.dtype for _, linear in source.projections()):
+        elif scheme.static_activations and any(map(_has_wide_exponent, dict(source.projections()).values())):
             yield Note(
                 "e5m2_scales",
                 "Beside e5m2 weights, the input scales are taken to be for e4m3; `rbln-quant calibrate` makes sure.",
             )
-    if plan.step(steps.MeasureCacheScales):
+    if plan.method.measure_cache_scales:
         if any(block.kv for block in source.blocks):
             yield Note("scales_replaced", "The source's KV scales are replaced by measured ones.")
-        if not plan.options.npu and scheme.weights != "fp8":
+        if not plan.options.npu and not scheme.weight_format.is_float:
             yield Note("needs_rebel", "An fp8 KV cache needs a REBEL NPU. For ATOM, pass --kv-cache fp16.")
 
 
 def _carried_input_notes(plan: Plan) -> Iterator[Note]:
-    if not plan.step(steps.CarryInputScales):
+    if not plan.method.carry_input_scales:
         return
     source, names = plan.source, plan.source.architecture.names
-    found = {name: scales.input_scale(source.checkpoint, linear) for name, linear in source.projections()}
+    found = {
+        name: scales.input_scale(source.checkpoint, linear)
+        for name, linear in source.projections()
+        if name in plan.output.grids
+    }
     if set(found.values()) == {1.0} and not source.checkpoint.folder.exists(MANIFEST):
         yield Note(
             "placeholder_scales",
@@ -224,7 +234,7 @@ def _carried_input_notes(plan: Plan) -> Iterator[Note]:
         )
     for index, block in enumerate(source.architecture.blocks):
         for feed in plan.folded_feeds(block):
-            if len({found[names.in_block(index, name)] for name in feed.readers}) > 1:
+            if len({found.get(names.in_block(index, name)) for name in feed.readers}) > 1:
                 yield Note(
                     "scales_merged",
                     f"{names.in_block(index, some(feed.readers))} now share the largest of their input scales.",
@@ -237,7 +247,7 @@ def _carried_input_notes(plan: Plan) -> Iterator[Note]:
 
 
 def _carried_cache_notes(plan: Plan) -> Iterator[Note]:
-    if not plan.step(steps.CarryCacheScales):
+    if not plan.method.carry_cache_scales:
         return
     source = plan.source
     if any(1.0 in scales.kv_scales(source, index) for index in scales.cached_blocks(source)):

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from ..errors import RblnQuantError
 from ..formats.outline import Outline
 from ..options.groups import JobOptions
-from ..scheme import KV_CACHES, WEIGHTS, QuantizationConfig, eight_bit_activations
+from ..quant.formats import FP8, INT4, INT8
 from ..targets import EXPERTS_LAYOUT, Contents, Target, npu_named
+from ..targets.scheme import QuantizationConfig, eight_bit_activations
 from .planner import decide
 from .presets import CONVERT, QUANTIZE, Preset
 
@@ -26,17 +27,16 @@ class Offer:
 
 
 def _jobs(outline: Outline, npu: str) -> Iterator[tuple[Preset, JobOptions]]:
-    dtypes = [dtype for dtype in WEIGHTS if dtype != "fp8" or npu_named(npu).fp8]
-    caches = [dtype for dtype in KV_CACHES if dtype != "fp8" or npu_named(npu).fp8]
-    for weights, cache in itertools.product(dtypes, caches):
-        job = JobOptions(weights=weights, kv_cache="fp8" if cache == "fp8" else None, npu=npu)
+    formats = [format for format in (INT4, INT8, FP8) if npu_named(npu).fp8 or not format.is_float]
+    for format, cache in itertools.product(formats, [None, FP8.name] if npu_named(npu).fp8 else [None]):
+        job = JobOptions(weights=format.name, kv_cache=cache, npu=npu)
         if outline.quantized:  # or the scheme would depend on the scales that the source turns out to have
-            job = replace(job, activations="fp16", kv_cache=cache)
-        converts = outline.quantized and weights != "int4" and cache == "fp16"
+            job = replace(job, activations="fp16", kv_cache=cache or "fp16")
+        converts = outline.quantized and not format.is_coarse and not cache
         preset = CONVERT if converts else QUANTIZE
         yield preset, job
-        yield QUANTIZE, replace(job, activations=eight_bit_activations(weights), effort="balanced")
-        if outline.architecture.has_experts and weights == "fp8":
+        yield QUANTIZE, replace(job, activations=eight_bit_activations(format.name), effort="balanced")
+        if outline.architecture.has_experts and format.is_float:
             yield preset, replace(job, layout=EXPERTS_LAYOUT)
 
 
@@ -44,12 +44,12 @@ def _rank(offer: Offer, outline: Outline) -> tuple[bool, ...]:
     """What costs most in docs/benchmarks.md comes first. fp8 weights lose nothing more if the source has them."""
     scheme = offer.scheme
     return (
-        scheme.weights == "int4",
-        scheme.activations == "int8" and scheme.static_activations,
-        scheme.activations == "fp8",
-        scheme.kv_caches == "fp8",
-        scheme.activations == "int8",
-        (scheme.weights == "fp8") != outline.seems_fp8,
+        scheme.weight_format.is_coarse,
+        scheme.integer_inputs and scheme.static_activations,
+        scheme.float_inputs,
+        scheme.quantizes_cache,
+        scheme.integer_inputs,
+        (scheme.weight_format.is_float) != outline.seems_fp8,
         offer.target.layout == EXPERTS_LAYOUT,
     )
 

@@ -1,8 +1,7 @@
-"""The plan: what will be written, and the steps that lead there."""
+"""The plan: what will be written, and by which method."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from ..families import BlockSpec, Feed
 from ..formats.describe import Source
@@ -10,13 +9,12 @@ from ..formats.output import Output
 from ..notes import Note
 from ..options.declaration import as_tuple, declared
 from ..options.groups import JobOptions
+from ..quant.formats import Grid
 from ..results import Serving, Settings
-from ..scheme import Grid, QuantizationConfig
 from ..sizing.serving import serving
+from ..targets.scheme import QuantizationConfig
 from .presets import Preset
-from .steps import FoldInputScales, Step
-
-S = TypeVar("S", bound=Step)
+from .steps import Method
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +23,7 @@ class Plan:
     options: JobOptions
     effort: str
     output: Output
-    steps: tuple[Step, ...]
+    method: Method
     multiplied: frozenset[str]  # projections whose pre-scale goes into the weight, not into what feeds it
     notes: tuple[Note, ...] = ()  # on the scheme, and from the checks before the work
 
@@ -47,14 +45,11 @@ class Plan:
 
     @property
     def needs_data(self) -> bool:
-        return any(step.needs_data for step in self.steps)
-
-    def step(self, kind: type[S]) -> S | None:
-        return next((step for step in self.steps if isinstance(step, kind)), None)
+        return self.method.needs_data
 
     def folded_feeds(self, block: BlockSpec) -> list[Feed]:
         """Where a block's input scales are folded away."""
-        fold = self.step(FoldInputScales)
+        fold = self.method.fold_input_scales
         return block.folded_feeds(fold.only_with_bias) if fold else []
 
     def recipe(self) -> Settings:
@@ -62,4 +57,10 @@ class Plan:
         values = {name: getattr(self.options, name) for name in declared(JobOptions)}
         names = list(map(str, as_tuple(self.options.data)))
         data = names[0] if len(names) == 1 else names or None
-        return {"command": self.preset.command, **values, "effort": self.effort, "data": data}
+        return {
+            "command": self.preset.command,
+            **values,
+            "effort": self.effort,
+            "data": data,
+            "keep_float": list(self.options.keep_float),
+        }

@@ -9,15 +9,16 @@ from ..formats.describe import Source
 from ..formats.output import Output, as_target_takes
 from ..notes import Note
 from ..options.groups import JobOptions
-from ..scheme import CARRIED, FITTED, ROUNDED, eight_bit_activations
+from ..results import CARRIED, FITTED, FLOAT, ROUNDED
 from ..targets import LAYOUTS, check_npu, npu_named, target_for
+from ..targets.scheme import eight_bit_activations
 from .activations import SchemeChooser
-from .methods import choose_steps
+from .methods import choose_method
 from .notes import plan_notes
 from .plan import Plan
 from .presets import Preset
 from .request import Request
-from .steps import CarryCacheScales, CarryInputScales, FitHead, MeasureCacheScales, RotateResidual, Step
+from .steps import Method
 from .weights import check_experts, choose_grid, choose_treatments, unfoldable_pre_scales
 
 
@@ -29,7 +30,11 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
         raise RblnQuantError(f"This would not be served on {options.npu}: {obstacle}. {_what_would_serve(plan, given)}")
     if source.checkpoint.local:
         scales.check_stray_biases(source)
-        scales.check_carried(source, inputs=bool(plan.step(CarryInputScales)), cache=bool(plan.step(CarryCacheScales)))
+        scales.check_carried(
+            source,
+            inputs=plan.output.grids if plan.method.carry_input_scales else (),
+            cache=plan.method.carry_cache_scales,
+        )
         source.checkpoint.check_companions()
     plan_notes(plan)  # which reads, and so checks, the small files
     return plan
@@ -37,7 +42,7 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
 
 def _what_would_serve(plan: Plan, source: Source) -> str:
     """The nearest job that runs on the same NPU."""
-    asked, runs_only = replace(plan.options, group_size=None), None
+    asked, runs_only = replace(plan.options, group_size=None, keep_float=()), None
     for layout, weights in itertools.product(LAYOUTS[::-1], dict.fromkeys([plan.scheme.weights, "int8", "fp8"])):
         try:
             other = decide(source, plan.preset, replace(asked, layout=layout, weights=weights))
@@ -53,7 +58,7 @@ def _what_would_serve(plan: Plan, source: Source) -> str:
 
 
 def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
-    """The scheme and the steps, with no check of the source's files and only the notes on the scheme."""
+    """The scheme and the method, with no check of the source's files and only the notes on the scheme."""
     target = target_for(options.sdk, options.layout)
     source = as_target_takes(source, target)
     request = Request(source=source, preset=preset, options=options, target=target)
@@ -64,25 +69,22 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
     multiplied = unfoldable_pre_scales(request)
     grid = choose_grid(request, pre_scales_fold=not multiplied)
     treatments = choose_treatments(request, grid, multiplied)
-    effort = options.effort or ("balanced" if preset.requantizes and grid.dtype == "int4" else "fast")
-    if set(treatments.values()) == {CARRIED}:
+    effort = options.effort or ("balanced" if preset.requantizes and grid.format.is_coarse else "fast")
+    if set(treatments.values()) <= {CARRIED, FLOAT}:
         effort = "fast"
-    if effort != "fast" and grid.block_size and not grid.group_size:
-        raise RblnQuantError(f"{grid} is rounded without data, and cannot be fitted: drop --effort {effort}.")
     if effort != "fast":
-        treatments = dict.fromkeys(treatments, FITTED)
+        treatments = {name: FLOAT if how == FLOAT else FITTED for name, how in treatments.items()}
         multiplied = {name for name, linear in source.projections() if linear.pre_scale}
 
-    chooser = SchemeChooser(request, weights=grid.dtype, multiplied=bool(multiplied), refitted=effort != "fast")
+    chooser = SchemeChooser(request, weights=grid.format, multiplied=bool(multiplied), refitted=effort != "fast")
     scheme = chooser.scheme()
     if options.npu:
         check_npu(options.npu, scheme)
     if obstacle := target.scheme_obstacle(scheme):
         raise RblnQuantError(obstacle)
 
-    steps = choose_steps(
-        source,
-        options,
+    method = choose_method(
+        request,
         scheme,
         grid=grid,
         rounds=ROUNDED in treatments.values(),
@@ -90,27 +92,26 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
         measures_inputs=chooser.measures(options.activations),
         measures_cache=chooser.measures(options.kv_cache),
     )
-    if target.needs_tie(source.architecture):
-        steps = tuple(step for step in steps if not isinstance(step, FitHead))
     output = Output(
         source=source,
         target=target,
         scheme=scheme,
         grid=grid,
+        grids={name: grid for name, how in treatments.items() if how != FLOAT},
         treatments=treatments,
-        transformed=_transformed(source, steps),
+        transformed=_transformed(source, method),
     )
     plan = Plan(
-        preset=preset, options=options, effort=effort, output=output, steps=steps, multiplied=frozenset(multiplied)
+        preset=preset, options=options, effort=effort, output=output, method=method, multiplied=frozenset(multiplied)
     )
     _check_data_use(plan)
     return replace(plan, notes=tuple(chooser.notes))
 
 
-def _transformed(source: Source, steps: tuple[Step, ...]) -> frozenset[str]:
-    if any(isinstance(step, RotateResidual) for step in steps):
+def _transformed(source: Source, method: Method) -> frozenset[str]:
+    if method.rotate_residual:
         return frozenset([*source.tables, *filter(source.architecture.writes_to_stream, source.passed_through)])
-    if any(isinstance(step, FitHead) for step in steps):
+    if method.fit_head:
         return frozenset(source.tables.keys() - {source.architecture.names.embedding})
     return frozenset()
 
@@ -118,7 +119,7 @@ def _transformed(source: Source, steps: tuple[Step, ...]) -> frozenset[str]:
 def with_fp16_cache(plan: Plan, harm: str) -> Plan:
     """The same plan, less an fp8 cache that nobody asked for."""
     output = replace(plan.output, scheme=replace(plan.scheme, kv_caches="fp16"))
-    changed = replace(plan, output=output, steps=tuple(s for s in plan.steps if not isinstance(s, MeasureCacheScales)))
+    changed = replace(plan, output=output, method=replace(plan.method, measure_cache_scales=None))
     note = Note("cache_harm", f"The KV cache is left in fp16: {harm}. --kv-cache fp8 overrides this.")
     return replace(changed, notes=(note, *plan.notes))
 

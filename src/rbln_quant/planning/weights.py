@@ -4,8 +4,10 @@ from ..errors import RblnQuantError
 from ..families import Feed
 from ..formats import scales
 from ..formats.describe import Linear
-from ..scheme import BITS, CARRIED, FLOAT, RESCALED, ROUNDED, Grid, QuantizationConfig, Treatment
+from ..quant.formats import FORMATS, FP8, INT8, Grid, turns_off
+from ..results import CARRIED, FLOAT, RESCALED, ROUNDED, Treatment
 from ..targets import GROUP_SIZES
+from ..targets.scheme import QuantizationConfig
 from .request import Request
 
 
@@ -29,12 +31,12 @@ def treatment(linear: Linear, grid: Grid) -> Treatment:
     storage = linear.storage
     if not linear.quantized or linear.lora or not _scales_fit(linear, grid):
         return ROUNDED
-    if grid.dtype == "fp8":
-        if storage.dtype == "fp8":
+    if grid.format.is_float:
+        if storage.format == grid.format:
             return CARRIED
         return RESCALED if storage.is_fp8 and not grid.block_size else ROUNDED
     plain_integers = storage.is_int and storage.symmetric and not storage.reordered
-    return CARRIED if plain_integers and storage.bits <= BITS[grid.dtype] else ROUNDED
+    return CARRIED if plain_integers and storage.bits <= grid.format.bits else ROUNDED
 
 
 def _carries(linear: Linear, grid: Grid) -> bool:
@@ -57,7 +59,7 @@ def _grouped_grid(request: Request, grid: Grid) -> Grid:
             f"{request.target.name} cannot run {grid}. Groups need --layout vllm, with --weights int4 or int8."
         )
     for name, linear in request.source.projections():
-        if linear.shape[1] % (grid.group_size or 1):
+        if name not in request.kept and linear.shape[1] % (grid.group_size or 1):
             smaller = "use --group-size 64" if linear.shape[1] % min(GROUP_SIZES) == 0 else "drop --group-size"
             raise RblnQuantError(
                 f"{name} has {linear.shape[1]} inputs, which are not whole groups of {grid.group_size}: {smaller}."
@@ -67,25 +69,24 @@ def _grouped_grid(request: Request, grid: Grid) -> Grid:
 
 def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
     source, target, asked = request.source, request.target, request.options.weights
-    quantized = [linear for _, linear in source.projections() if linear.quantized]
+    quantized = [linear for name, linear in source.projections() if linear.quantized and name not in request.kept]
     if not quantized and asked is None:
         raise RblnQuantError(
             f"{source.checkpoint.folder.name} is a float model, with no codes to {request.preset.command}. "
             "Run `rbln-quant quantize` with --weights int4, int8 or fp8."
         )
     if request.options.group_size:
-        return _grouped_grid(request, Grid(str(asked), block_size=(1, request.options.group_size)))
+        return _grouped_grid(request, Grid(FORMATS[str(asked)], block_size=(1, request.options.group_size)))
     if quantized and pre_scales_fold and not request.preset.requantizes:
         # The vendor's own tests expect groups not to compile on the one NPU that could run them.
         for carrying in (grid for grid in target.carrying_grids if not (grid.group_size and request.options.npu)):
-            if asked in (None, carrying.dtype) and all(_carries(linear, carrying) for linear in quantized):
+            if asked in (None, carrying.format.name) and all(_carries(linear, carrying) for linear in quantized):
                 return carrying
 
     all_fp8 = pre_scales_fold and all(linear.storage.is_fp8 for linear in quantized)
-    fp8 = target.rounding_grid("fp8")  # other scales cannot be moved onto blocks, where int8 loses less
-    nearest = "fp8" if all_fp8 and request.npu_has_fp8 and fp8 and not fp8.block_size else "int8"
-    grid = target.rounding_grid(asked or nearest)
-    assert grid
+    has_blocks = target.rounding_grid(FP8).block_size  # onto which other scales cannot move, so int8 loses less
+    nearest = FP8 if all_fp8 and request.npu_has_fp8 and not has_blocks else INT8
+    grid = target.rounding_grid(FORMATS[asked] if asked else nearest)
     if grid.per_tensor and not request.preset.requantizes:
         _check_one_scale_suffices(request, quantized)
     return grid
@@ -111,20 +112,16 @@ def choose_treatments(request: Request, grid: Grid, multiplied: set[str]) -> dic
     treatments = {name: treatment(linear, grid) for name, linear in source.projections()}
     for name in multiplied:
         treatments[name] = ROUNDED
+    treatments |= dict.fromkeys(request.kept, FLOAT)
     if not request.target.has_ignore_list or request.preset.requantizes or not source.quantized:
         return treatments
 
-    for index, spec in enumerate(source.architecture.blocks):
-        # The runtime fuses linears that share an input, and all of a block's experts: they are all float, or none is.
-        fused = [feed.readers for feed in spec.feeds]
-        if spec.experts:
-            fused.append(spec.experts.linears)
-        linears = source.blocks[index].linears
-        for names in fused:
-            if not any(linears[name].quantized or linears[name].pre_scale for name in names):
-                treatments |= {source.architecture.names.in_block(index, name): FLOAT for name in names}
+    linears = dict(source.projections())
+    for names in source.architecture.fused_projections():
+        if not any(linears[name].quantized or linears[name].pre_scale for name in names):
+            treatments |= dict.fromkeys(names, FLOAT)
     mixed = [name for name, how in treatments.items() if how == ROUNDED]
-    if mixed and grid != request.target.rounding_grid(grid.dtype):
+    if mixed and grid != request.target.rounding_grid(grid.format):
         raise RblnQuantError(
             f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grid}. "
             "Run `rbln-quant quantize --weights int8 --layout vllm` to round them all alike."
@@ -151,16 +148,13 @@ def unfoldable_pre_scales(request: Request) -> set[str]:
 def _takes_pre_scale(request: Request, index: int, feed: Feed) -> bool:
     source, options = request.source, request.options
     block = source.blocks[index]
-    if not feed.takes_gains or feed.float_readers:
+    if not feed.takes_gains or feed.float_readers or feed.bystanders:
         return False
     if feed.through != "norm" and not request.target.fp8_per_channel:  # a gain per row needs a scale per row
-        stays_integer = block.linears[feed.source].storage.is_int and options.weights != "fp8"
-        if not stays_integer:
+        asks_for_floats = options.weights and FORMATS[options.weights].is_float
+        if asks_for_floats or not block.linears[feed.source].storage.is_int:
             return False
-    experts = source.architecture.blocks[index].experts
-    if experts and feed.source == experts.norm:  # the routed experts read it too
-        return False
-    may_carry_cache = block.kv and not request.preset.measures_all and options.kv_cache != "fp16"
+    may_carry_cache = block.kv and not request.preset.measures_all and not turns_off(options.kv_cache)
     if feed.through == "values" and may_carry_cache:  # a gain per channel would outdate the V scale
         return False
     return not source.checkpoint.local or scales.pre_scale_folds(source, index, feed)

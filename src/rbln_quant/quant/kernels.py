@@ -13,22 +13,36 @@ from numpy import ndarray as Array
 from numpy import uint32 as u32
 from torch import Tensor
 
+from .formats import NumberFormat
 from .jit import inline, kernel, summing_kernel
 
-_FP8_MAX = 448  # as the largest code, it selects the fp8 grid
 _SWEEP_ROWS = 512  # that are swept together, so that their block stays in the cache
 
 
+Levels = tuple[f32, f32, u32, u32]
+
+
+def kernel_levels(format: NumberFormat) -> Levels:
+    """A format as the kernels take it: its ends, and for a float two terms for its exponent's bits, or else zeros."""
+    if format.mantissa_bits is None:
+        return f32(format.low), f32(format.high), u32(0), u32(0)
+    shift = ((23 - format.mantissa_bits) << 23) + (1 << 22)
+    return f32(format.low), f32(format.high), u32((127 + format.lowest_exponent) << 23), u32(shift)
+
+
 @inline
-def _nearest(x: f32, low: f32, high: f32) -> f32:
-    """The nearest level of the integer or fp8 grid, ties to even."""
-    x = low if x < low else high if x > high else x
-    if high != _FP8_MAX:
-        return np.rint(x)
-    # Adding 1.5 * 2 ** (exponent + 20) leaves three mantissa bits of x; below 2 ** -6 the step stays the same.
-    exponent = max(u32(f32(x).view(u32) & u32(0x7F800000)), u32(121 << 23))
-    shifter = u32(exponent + u32((20 << 23) + (1 << 22))).view(f32)
+def _nearest_float(x: f32, lowest: u32, shift: u32) -> f32:
+    """Adding 1.5 * 2 ** 23 steps leaves no bits below a step."""
+    shifter = u32(max(u32(f32(x).view(u32) & u32(0x7F800000)), lowest) + shift).view(f32)
     return f32(np.copysign((x + shifter) - shifter, x))
+
+
+@inline
+def _nearest(x: f32, levels: Levels) -> f32:
+    """Ties go to even."""
+    low, high, lowest, shift = levels
+    x = low if x < low else high if x > high else x
+    return _nearest_float(x, lowest, shift) if shift else np.rint(x)
 
 
 @inline
@@ -49,9 +63,9 @@ def _squares(x: Array) -> f32:
 
 
 @kernel
-def _round_row(row: Array, rest: Array, limits: Array, codes: Array, scale: Array, sums: Array) -> None:
+def _round_row(row: Array, rest: Array, levels: Levels, smallest: f32, codes: Array, scale: Array, sums: Array) -> None:
     """`scale` has one entry: used if above zero, else set from the peak. `row` and `rest` are overwritten."""
-    low, high, smallest = limits[0], limits[1], limits[2]
+    low, high, lowest, shift = levels
     bits, top = row.view(u32), u32(0)
     for j in range(len(row)):
         top = max(top, u32(bits[j] & u32(0x7FFFFFFF)))  # as integers, NaN and infinity are the largest of all
@@ -61,10 +75,10 @@ def _round_row(row: Array, rest: Array, limits: Array, codes: Array, scale: Arra
     elif scale[0] == 0:
         scale[0] = max(peak / high, smallest)
     step = scale[0]
-    if high == _FP8_MAX:
+    if shift:
         for j in range(len(row)):
             x = row[j] / step
-            level = _nearest(x, f32(-_FP8_MAX), f32(_FP8_MAX))
+            level = _nearest_float(low if x < low else high if x > high else x, lowest, shift)
             row[j], rest[j], codes[j] = x, x - level, _fp8_byte(level)
     else:
         for j in range(len(row)):
@@ -75,7 +89,9 @@ def _round_row(row: Array, rest: Array, limits: Array, codes: Array, scale: Arra
 
 
 @kernel
-def _round_floats(halves: Array, kind: int, limits: Array, codes: Array, scale: Array, sums: Array) -> None:
+def _round_floats(
+    halves: Array, kind: int, levels: Levels, smallest: f32, codes: Array, scale: Array, sums: Array
+) -> None:
     """`halves` is the weight seen as 16-bit words; `kind` is 0 for bf16, 1 for fp16, 2 for float32."""
     row, rest = np.empty(codes.shape[1], f32), np.empty(codes.shape[1], f32)
     for i in range(len(codes)):
@@ -94,7 +110,7 @@ def _round_floats(halves: Array, kind: int, limits: Array, codes: Array, scale: 
             singles = words.view(f32)
             for j in range(len(row)):
                 row[j] = singles[j]
-        _round_row(row, rest, limits, codes[i], scale[i], sums[i])
+        _round_row(row, rest, levels, smallest, codes[i], scale[i], sums[i])
 
 
 @kernel
@@ -105,7 +121,8 @@ def _round_codes(
     zeros: Array,
     size: int,
     groups: Array,
-    limits: Array,
+    levels: Levels,
+    smallest: f32,
     codes: Array,
     scale: Array,
     sums: Array,
@@ -126,7 +143,7 @@ def _round_codes(
             run, zero, factor = row[g * size : (g + 1) * size], zeros[i, g], scales[i, g]
             for j in range(len(run)):
                 run[j] = (run[j] - zero) * factor
-        _round_row(row, rest, limits, codes[i], scale[i], sums[i])
+        _round_row(row, rest, levels, smallest, codes[i], scale[i], sums[i])
 
 
 def _array(tensor: Tensor, dtype: torch.dtype | None = None) -> Array:
@@ -138,10 +155,10 @@ def _results(shape: torch.Size, scale: Tensor | None) -> tuple[Array, Array, Arr
     return np.empty(shape, np.uint8), given, np.empty((shape[0], 2))
 
 
-def round_floats(weight: Tensor, low: int, high: int, smallest: float, scale: Tensor | None) -> tuple[Tensor, ...]:
+def round_floats(weight: Tensor, format: NumberFormat, smallest: float, scale: Tensor | None) -> tuple[Tensor, ...]:
     kind = {torch.bfloat16: 0, torch.float16: 1}.get(weight.dtype, 2)
     results, halves = _results(weight.shape, scale), _array(weight if kind < 2 else weight.float(), torch.uint16)
-    _round_floats(halves, kind, np.array([low, high, smallest], f32), *results)
+    _round_floats(halves, kind, kernel_levels(format), f32(smallest), *results)
     return tuple(map(torch.from_numpy, results))
 
 
@@ -151,8 +168,7 @@ def round_codes(
     zeros: Tensor | None,
     group_size: int,
     group_index: Tensor | None,
-    low: int,
-    high: int,
+    format: NumberFormat,
     smallest: float,
     scale: Tensor | None,
 ) -> tuple[Tensor, ...]:
@@ -164,7 +180,8 @@ def round_codes(
         np.zeros(scales.shape, f32) if zeros is None else _array(zeros),
         group_size if scales.shape[1] > 1 else codes.shape[1],
         np.empty(0, u32) if group_index is None else _array(group_index).astype(u32),
-        np.array([low, high, smallest], f32),
+        kernel_levels(format),
+        f32(smallest),
         *results,
     )
     return tuple(map(torch.from_numpy, results))
@@ -189,14 +206,14 @@ def look_up(codes: Tensor) -> Tensor:
 
 
 @kernel
-def _fake_quantize(x: Array, scale: f32, low: f32, high: f32, out: Array) -> None:
+def _fake_quantize(x: Array, scale: f32, levels: Levels, out: Array) -> None:
     for j in range(len(x)):
-        out[j] = _nearest(x[j] / scale, low, high) * scale
+        out[j] = _nearest(x[j] / scale, levels) * scale
 
 
-def fake_quantize(x: Tensor, scale: float, low: int, high: int) -> Tensor:
+def fake_quantize(x: Tensor, scale: float, format: NumberFormat) -> Tensor:
     out = torch.empty(x.shape, dtype=torch.float32)
-    _fake_quantize(_array(x.reshape(-1)), f32(scale), f32(low), f32(high), out.view(-1).numpy())
+    _fake_quantize(_array(x.reshape(-1)), f32(scale), kernel_levels(format), out.view(-1).numpy())
     return out
 
 
@@ -216,7 +233,7 @@ def split_nibbles(packed: Tensor, unsigned: bool) -> Tensor:
 
 
 @kernel
-def _sweep(values: Array, feedback: Array, steps: Array, codes: Array, errors: Array, low: f32, high: f32) -> None:
+def _sweep(values: Array, feedback: Array, steps: Array, codes: Array, errors: Array, levels: Levels) -> None:
     for first in range(0, values.shape[1], _SWEEP_ROWS):
         last = first + _SWEEP_ROWS
         for j in range(len(values) - 1, -1, -1):
@@ -227,11 +244,11 @@ def _sweep(values: Array, feedback: Array, steps: Array, codes: Array, errors: A
                 for r in range(len(value)):
                     value[r] += share * settled[r]
             for r in range(len(value)):
-                code[r] = _nearest(value[r] / step[r], low, high)
+                code[r] = _nearest(value[r] / step[r], levels)
             for r in range(len(value)):
                 value[r] -= code[r] * step[r]
                 error[r] -= code[r] * step[r]
 
 
-def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, low: int, high: int) -> None:
-    _sweep(values.numpy(), _array(feedback), _array(steps), codes.numpy(), errors.numpy(), f32(low), f32(high))
+def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat) -> None:
+    _sweep(values.numpy(), _array(feedback), _array(steps), codes.numpy(), errors.numpy(), kernel_levels(format))

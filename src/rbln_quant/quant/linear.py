@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from ..scheme import CODE_RANGE
+from .formats import FP8, INT8, NumberFormat
 from .matmul import product
 from .rounding import fake_quantize, fake_quantize_per_token
 from .weight import QuantizedWeight, widen
@@ -35,8 +35,7 @@ class QuantizedLinear(nn.Module):
     only clamped, as in the vendor's Python layers.
     """
 
-    dtype: ClassVar[str]
-    input_dtype: ClassVar[str]
+    input_format: ClassVar[NumberFormat]
     weight: Tensor
     weight_scale: Tensor
     bias: Tensor | None
@@ -65,9 +64,8 @@ class QuantizedLinear(nn.Module):
         if self.input_scale is None:
             return fake_quantize_per_token(x) if self.dynamic and self.rounds_input else x
         if self.rounds_input:
-            return fake_quantize(x, self.input_scale, self.input_dtype)
-        low, high = CODE_RANGE[self.input_dtype]
-        return x.clamp(low * self.input_scale, high * self.input_scale)
+            return fake_quantize(x, self.input_scale, self.input_format)
+        return x.clamp(self.input_format.low * self.input_scale, self.input_format.high * self.input_scale)
 
     def forward(self, input: Tensor) -> Tensor:
         x = self._rounded(input.float())
@@ -84,19 +82,22 @@ class QuantizedLinear(nn.Module):
 class Int4Linear(QuantizedLinear):
     """Codes from -8 to 7, one per byte."""
 
-    dtype, input_dtype = "int4", "int8"
+    input_format = INT8
 
 
 class Int8Linear(QuantizedLinear):
     """Codes from -128 to 127."""
 
-    dtype = input_dtype = "int8"
+    input_format = INT8
 
 
 class Fp8Linear(QuantizedLinear):
     """float8_e4m3fn codes."""
 
-    dtype = input_dtype = "fp8"
+    input_format = FP8
 
 
-LINEARS = {kind.dtype: kind for kind in (Int4Linear, Int8Linear, Fp8Linear)}
+def linear_class(format: NumberFormat) -> type[QuantizedLinear]:
+    if format.is_float:
+        return Fp8Linear
+    return Int4Linear if format.is_coarse else Int8Linear

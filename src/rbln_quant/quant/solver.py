@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from .factor import damped_cholesky, mean_energy
-from .rounding import FP8_TOP_CODES, fake_quantize, scale_for
+from .formats import NumberFormat
+from .rounding import fake_quantize, scale_for
 from .sweep import BLOCK, sweep
 
 _SMALLEST_SHARE = 2.0**-10  # of a row's widest scale, for a group of zeros
@@ -33,45 +34,45 @@ def _picked(matrices: Tensor, rows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Solver:
-    dtype: str
+    format: NumberFormat
     order: Tensor  # columns, by rising input energy
     feedback: Tensor  # the damped Hessian, in that order, is feedback' @ diag(costs) @ feedback
     costs: Tensor
     boosts: Tensor  # on the damping, above 1 where a Hessian had no factor with less
 
     @classmethod
-    def prepare(cls, hessians: Tensor, dtype: str, dampings: Tensor, name: str) -> "Solver":
+    def prepare(cls, hessians: Tensor, format: NumberFormat, dampings: Tensor, name: str) -> "Solver":
         """`dampings` [batch, 1] are shares of a Hessian's mean diagonal."""
         order, energy = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True), mean_energy(hessians)
         lower, boosts = damped_cholesky(hessians, dampings * energy, name, order)
         pivots = lower.diagonal(dim1=1, dim2=2).clone()
-        return cls(dtype, order, lower.div_(pivots[:, None]).mT, pivots.square() / energy, boosts)
+        return cls(format, order, lower.div_(pivots[:, None]).mT, pivots.square() / energy, boosts)
 
     def solve(
         self, weights: Tensor, *, trials: int, scale: Tensor | None = None, group_size: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """Codes [batch, out, in] as floats, and scales [batch, out, groups].
 
-        A row's scale is its best of `trials`, unless `scale` [batch] gives one for each linear.
+        A row's scale is its best of `trials`, unless `scale` [batch, out, groups] gives them.
         """
         batch, _, columns = weights.shape
         height = max(1, work_values(on_cpu=weights.is_cpu) // (batch * trials * columns))
         codes, scales = torch.empty_like(weights), []
-        for rows, into in zip(weights.split(height, 1), codes.split(height, 1), strict=True):
-            solved, chosen = self._solve_rows(rows, trials, scale, group_size or columns)
-            into.copy_(solved)
+        for start in range(0, max(1, weights.shape[1]), height):
+            rows = slice(start, start + height)
+            fixed = None if scale is None else scale[:, rows]
+            codes[:, rows], chosen = self._solve_rows(weights[:, rows], trials, fixed, group_size or columns)
             scales.append(chosen)
         return codes, torch.cat(scales, 1)
 
     def _solve_rows(self, weights: Tensor, trials: int, fixed: Tensor | None, group_size: int) -> tuple[Tensor, Tensor]:
         """A row's groups keep the proportions of their scales, and the trials move them together."""
-        rows = weights.shape[1]
-        if not rows:
+        if not weights.shape[1]:
             return weights, weights[..., ::group_size]
         if fixed is None:
             start, factors = self._rounding_scales(weights, group_size), self._factors(trials)
         else:
-            start, factors = fixed[:, None, None].expand(-1, rows, 1), fixed.new_ones(1)
+            start, factors = fixed, fixed.new_ones(1)
         widest = start.amax(2, keepdim=True)
         shares = (start / widest).clamp(min=_SMALLEST_SHARE)
         steps = shares.mT if shares.shape[2] == 1 else _picked(shares.mT, self.order // group_size)
@@ -86,8 +87,8 @@ class Solver:
     def _rounding_scales(self, weights: Tensor, group_size: int) -> Tensor:
         """[batch, out, groups], the best for rounding to the nearest level."""
         groups = weights.unflatten(2, (-1, group_size))
-        scale = scale_for(torch.maximum(groups.amax(3), -groups.amin(3)), self.dtype)
-        if self.dtype != "int4":
+        scale = scale_for(torch.maximum(groups.amax(3), -groups.amin(3)), self.format)
+        if not self.format.clipping:
             return scale
         costs = self.costs.gather(1, self.order.argsort()).view(len(weights), 1, -1, group_size)
         shrinks = torch.linspace(0.33 if costs.shape[2] == 1 else 0.49, 0.93, 12)
@@ -95,17 +96,17 @@ class Solver:
         best = []
         for rows, row_scale in zip(groups.split(height, 1), scale.split(height, 1), strict=True):
             scaled = rows / row_scale[..., None]
-            errors = (fake_quantize(scaled, shrink, "int4").sub_(scaled) for shrink in shrinks.tolist())
+            errors = (fake_quantize(scaled, shrink, self.format).sub_(scaled) for shrink in shrinks.tolist())
             best.append(torch.stack([error.square_().mul_(costs).sum(3) for error in errors]).argmin(0))
         return scale * shrinks.to(scale.device, non_blocking=True)[torch.cat(best, 1)]
 
     def _factors(self, trials: int) -> Tensor:
         """On those scales. Compensation widens a row, so they reach past plain rounding's best."""
-        if self.dtype == "fp8":
-            top, *codes = FP8_TOP_CODES
+        if self.format.top_levels:
+            top, *codes = self.format.top_levels
             spaced = codes[:: math.ceil(len(codes) / trials)]
             return torch.tensor([top / code for code in spaced]).to(self.order.device, non_blocking=True)
-        low, high = {"int4": (0.94, 1.16), "int8": (0.95, 1.1)}[self.dtype]
+        low, high = self.format.trial_span
         return torch.linspace(low if trials > 1 else (low + high) / 2, high, trials, device=self.order.device)
 
     def _round(self, columns: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,6 +119,6 @@ class Solver:
             end = start + BLOCK
             block_steps = steps if steps.shape[1] == 1 else steps[:, start:end]
             values = torch.baddbmm(block_errors, feedback[..., end:], errors[:, end:])
-            sweep(values, feedback[..., start:end], block_steps, block_codes, block_errors, self.dtype)
+            sweep(values, feedback[..., start:end], block_steps, block_codes, block_errors, self.format)
             losses.baddbmm_(costs, values.square_())
         return codes, losses

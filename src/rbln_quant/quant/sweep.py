@@ -5,14 +5,16 @@ from importlib.util import find_spec
 
 from torch import Tensor
 
-from ..scheme import CODE_RANGE
 from . import kernels
+from .formats import NumberFormat
 from .rounding import to_codes
 
 BLOCK = 128  # the most columns in one sweep
 
 
-def sweep_plain(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, dtype: str) -> None:
+def sweep_plain(
+    values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat
+) -> None:
     """Round a block of columns [batch, columns, rows] from the last to the first, and fill `codes`.
 
     `errors` come in as the weights and leave as what their codes miss. `values` come in as the weights with the
@@ -21,7 +23,7 @@ def sweep_plain(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, 
     """
     steps = steps.expand_as(values)
     for j in reversed(range(values.shape[1])):
-        codes[:, j] = to_codes(values[:, j] / steps[:, j], dtype).float()
+        codes[:, j] = to_codes(values[:, j] / steps[:, j], format).float()
         rounded = codes[:, j] * steps[:, j]
         values[:, j] -= rounded
         errors[:, j] -= rounded
@@ -34,13 +36,13 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, dtype: str) -> None:
+def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat) -> None:
     if values.is_cpu:
         for linear in zip(values, feedback, steps, codes, errors, strict=True):
-            kernels.sweep(*linear, *CODE_RANGE[dtype])
+            kernels.sweep(*linear, format)
     elif values.is_cuda and _has_triton():
         from . import triton_sweep
 
-        triton_sweep.sweep(values, feedback, steps, codes, errors, dtype)
+        triton_sweep.sweep(values, feedback, steps, codes, errors, format)
     else:
-        sweep_plain(values, feedback, steps, codes, errors, dtype)
+        sweep_plain(values, feedback, steps, codes, errors, format)

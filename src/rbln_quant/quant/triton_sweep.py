@@ -5,19 +5,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..scheme import CODE_RANGE
+from .formats import NumberFormat
+from .kernels import kernel_levels
 
 TILE_ROWS = 16
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # a fused multiply-add would round differently
 
 
 @triton.jit
-def _nearest(x: tl.tensor, low: tl.constexpr, high: tl.constexpr, fp8: tl.constexpr) -> tl.tensor:
+def _nearest(
+    x: tl.tensor, low: tl.constexpr, high: tl.constexpr, lowest: tl.constexpr, shift: tl.constexpr
+) -> tl.tensor:
     """Ties go to even. Adding 1.5 * 2 ** 23 steps of the grid leaves no bits below a step."""
     x = tl.minimum(tl.maximum(x, low), high)
-    if fp8:  # its step is an eighth of a power of two, and stays the same below 2 ** -6
-        exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23)
-        shifter = (exponent + ((20 << 23) + (1 << 22))).to(tl.float32, bitcast=True)
+    if shift:  # a float's step follows its exponent
+        exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, lowest)
+        shifter = (exponent + shift).to(tl.float32, bitcast=True)
     else:
         shifter = tl.full(x.shape, 1.5 * 2**23, tl.float32)
     return (x + shifter) - shifter
@@ -42,7 +45,8 @@ def sweep_kernel(
     tile_rows: tl.constexpr,
     low: tl.constexpr,
     high: tl.constexpr,
-    fp8: tl.constexpr,
+    lowest: tl.constexpr,
+    shift: tl.constexpr,
 ) -> None:
     """A plain `_stride` is from one linear of the batch to the next."""
     linear = tl.program_id(1).to(tl.int64)
@@ -62,7 +66,7 @@ def sweep_kernel(
         j = columns - 1 - done
         this = (column == j)[:, None]
         step = tl.load(steps_at + j * steps_column_stride, row < rows, 1.0)
-        code = _nearest(tl.div_rn(tl.sum(tl.where(this, values, 0.0), 0), step), low, high, fp8)
+        code = _nearest(tl.div_rn(tl.sum(tl.where(this, values, 0.0), 0), step), low, high, lowest, shift)
         rounded = code * step
         error = tl.sum(tl.where(this, errors, 0.0), 0) - rounded
         shares = tl.load(feedback_at + j, column < j, 0.0)
@@ -74,14 +78,14 @@ def sweep_kernel(
     tl.store(errors_at, errors, inside)
 
 
-def constants(columns: int, dtype: str) -> dict[str, int | float]:
+def constants(columns: int, format: NumberFormat) -> dict[str, int | float]:
     """What the kernel is compiled for."""
-    low, high = CODE_RANGE[dtype]
+    low, high, lowest, shift = kernel_levels(format)
     sizes = {"columns": columns, "tile_columns": triton.next_power_of_2(columns), "tile_rows": TILE_ROWS}
-    return sizes | {"low": float(low), "high": float(high), "fp8": dtype == "fp8"}
+    return sizes | {"low": float(low), "high": float(high), "lowest": int(lowest), "shift": int(shift)}
 
 
-def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, dtype: str) -> None:
+def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat) -> None:
     """Each linear's `values`, `codes` and `errors` must be contiguous, and the last two equally far apart."""
     batch, columns, rows = values.shape
     assert all(each[0].is_contiguous() for each in (values, codes, errors))
@@ -90,5 +94,5 @@ def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors
     strides = (values.stride(0), *feedback.stride()[:2], *steps.stride()[:2], codes.stride(0))
     with torch.cuda.device_of(values):
         sweep_kernel[triton.cdiv(rows, TILE_ROWS), batch](
-            values, feedback, steps, codes, errors, rows, *strides, **constants(columns, dtype), **OPTIONS
+            values, feedback, steps, codes, errors, rows, *strides, **constants(columns, format), **OPTIONS
         )

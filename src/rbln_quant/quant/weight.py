@@ -15,8 +15,10 @@ def widen(codes: Tensor) -> Tensor:
     return codes.float()
 
 
-def from_codes(codes: Tensor, scale: Tensor) -> Tensor:
-    """Float codes [..., in] times the scales [..., groups] of equal runs of columns."""
+def from_codes(codes: Tensor, scale: Tensor, group_size: int | None = None) -> Tensor:
+    """Float codes [..., in] times the scales [..., groups] of equal runs of columns, or else of runs of that size."""
+    if group_size and codes.shape[-1] % group_size:
+        return codes * scale.repeat_interleave(group_size, -1)[..., : codes.shape[-1]]
     return (codes.unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]).flatten(-2)
 
 

@@ -13,10 +13,10 @@ from ..formats.repository import Folder
 from ..formats.saved import Saved, read_saved
 from ..formats.users_files import is_ours
 from ..results import Manifest, Measures
-from ..scheme import QuantizationConfig
 from ..sizes import format_size
 from ..sizing.serving import with_current_serving
 from ..targets import FROM_MODEL
+from ..targets.scheme import QuantizationConfig
 from . import history
 from .public import public_evaluation, public_manifest
 from .summaries import error_references
@@ -113,7 +113,7 @@ def _route(manifest: Manifest) -> str:
 def _use(manifest: Manifest) -> Iterator[str]:
     lines, obstacle = next_commands("MODEL", manifest), manifest.get("serving_obstacle")
     is_next = "compiled" not in manifest and not needs_calibration(manifest)
-    if is_next and not obstacle and not target_of(manifest).compile_obstacle:
+    if is_next and not obstacle and not target_of(manifest).compiles_itself:
         lines.append(serve_command("MODEL-rbln"))
     if lines:
         yield "MODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest)

@@ -12,7 +12,7 @@ def _place(name: str) -> tuple[int, str]:
     """A module's layer, and its short name, which all of a layer's experts share."""
     found = re.search(r"\.(\d+)\.", name)
     short_name = name.rpartition(".")[2]
-    if ".experts." in name:
+    if len(re.findall(r"\.\d+(?=\.)", name)) > 1:  # numbered within its layer
         short_name = f"experts' {short_name}"
     return int(found[1]) if found else 0, short_name
 

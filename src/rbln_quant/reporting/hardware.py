@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from ..families import Architecture
 from ..formats.manifest import target_of
 from ..results import DeviceMemory, Manifest
-from ..scheme import QuantizationConfig
 from ..targets import FROM_MODEL, Npu, Optimum
+from ..targets.scheme import QuantizationConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +49,18 @@ def unverified(manifest: Manifest, architecture: Architecture | None) -> Iterato
     if obstacle := manifest.get("npu_obstacle"):
         yield f"This folder cannot run on an NPU at all: {obstacle}."
         return
-    if target.compile_obstacle:
+    if target.compiles_itself:
         yield "vllm-rbln compiles this layout itself. Its Python runs the layout on a CPU, but no compiler has seen it."
     elif "compiled" not in manifest:
-        skipped = ", and the vendor's own fp8 test is skipped" if scheme.weights == "fp8" else ""
+        skipped = ", and the vendor's own fp8 test is skipped" if scheme.weight_format.is_float else ""
         yield f"The vendor's closed compiler has not seen this folder{skipped}."
     if manifest.get("route") == FROM_MODEL and "compiled" not in manifest:
         yield "It takes the from_model route, built from the SDK's own layers. That the compiler takes it is inferred."
-    if scheme.weights == "int4":
+    if scheme.weight_format.is_coarse:
         yield "That the NPU's int4 codes run from -8 to 7 is inferred from the vendor's source."
-    if scheme.activations != "fp16":
+    if scheme.input_format:
         yield f"The NPU may round and clip {scheme.activations} activations otherwise than the simulator does."
-    if scheme.kv_caches == "fp8":
+    if scheme.quantizes_cache:
         yield "How the NPU scales and rounds the fp8 KV cache is inferred from the vendor's source."
     if architecture and isinstance(target, Optimum):
         yield from _route_inferences(target, architecture)

@@ -3,8 +3,7 @@
 from statistics import fmean
 
 from ..formats.files import local_path
-from ..results import Cost, Manifest, Origin, Run, significant
-from ..scheme import CARRIED, FITTED, FLOAT, RESCALED, ROUNDED
+from ..results import CARRIED, FITTED, FLOAT, RESCALED, ROUNDED, Cost, Manifest, Origin, Run, significant
 
 _WORST = 5
 _VERBS: dict[str, str] = {

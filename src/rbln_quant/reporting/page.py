@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from ..families import Architecture
 from ..formats.checksums import is_signed, signed
-from ..formats.manifest import target_of
+from ..formats.manifest import grid_of, target_of
 from ..notes import Note
 from ..results import COSINE_LIMITS, KL_LIMITS, Comparison, Evaluation, Manifest, Verified
-from ..scheme import BITS, QuantizationConfig
 from ..sizes import format_size
+from ..targets.scheme import QuantizationConfig
 from . import history
 from .charts import error_map, range_charts
 from .comparing import beaten_by
@@ -120,7 +120,7 @@ def render(page: Page) -> str:
         better=beaten_by(page.candidate, page.comparison["pairs"]) if page.candidate and page.comparison else [],
         plot=size_against_kl(candidates) if candidates else None,
         costliest=_costliest_layers(page.evaluation),
-        unpacked=BITS[manifest["quantization"]["weights"]] < 8 and not target_of(manifest).packs_integers,
+        unpacked=grid_of(manifest).format.is_coarse and not target_of(manifest).packs_integers,
         errors=error_map(manifest["layers"]),
         error_references=error_references(manifest),
         charts=list(range_charts(manifest)),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..results import Choice, Choices, Placement
 from ..sizes import format_size
 from ..targets import DEFAULT_LAYOUT
+from ..targets.scheme import QuantizationConfig
 
 _WIDTH = 100
 _ROW = "{:<2}{:<12}{:<14}{:<7}{:>8}{:>11}{:>11}{:>6}{:>15}"
@@ -17,11 +18,9 @@ def _figures(placement: Placement) -> list[object]:
 
 
 def _scheme(choice: Choice) -> list[str]:
-    scheme = choice["quantization"]
+    scheme = QuantizationConfig.from_dict(choice["quantization"])
     layout = "" if choice["layout"] == DEFAULT_LAYOUT else f" ({choice['layout']})"
-    kind = "dynamic " if scheme.get("dynamic") else "static "
-    activations = "fp16" if scheme["activations"] == "fp16" else kind + scheme["activations"]
-    return [scheme["weights"] + layout, activations, scheme["kv_caches"]]
+    return [scheme.weights + layout, scheme.activation_words, scheme.kv_caches]
 
 
 def _wrapped(text: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 from ..formats.files import local_path
 from ..formats.repository import is_hub_id
 from ..notes import noted, shared_notes, texts
-from ..results import MIXED_WITH, Candidate, Comparison, Evaluation, Manifest, Noted, Origin, Pair
+from ..results import BUILT_IN, MIXED_WITH, Candidate, Comparison, DataRecord, Evaluation, Manifest, Noted, Origin, Pair
 from .comparing import gate_failures, verdict
 
 E = TypeVar("E", bound=Evaluation)
@@ -18,9 +18,9 @@ def _notes(holder: Noted) -> Noted:
     return noted(shared_notes(holder))
 
 
-def _data(names: str) -> str:
-    kinds = (name if name == "built-in" else OWN_DATA for name in names.split(MIXED_WITH))
-    return MIXED_WITH.join(dict.fromkeys(kinds))
+def _data(holder: DataRecord | Evaluation) -> dict[str, Any]:
+    kinds = list(dict.fromkeys(name if name == BUILT_IN else OWN_DATA for name in holder["sources"]))
+    return {"data": MIXED_WITH.join(kinds), "sources": kinds}
 
 
 def _origin(origin: Origin) -> Origin:
@@ -37,8 +37,8 @@ def _run(run: Any) -> Any:
     public = {**run, **_notes(run), "source": _origin(run["source"])}
     public["recipe"] = {key: value for key, value in run["recipe"].items() if key not in ("data", "data_column")}
     if data := run["calibration"]:
-        kept = {key: value for key, value in data.items() if key != "sketch" or data["data"] == "built-in"}
-        public["calibration"] = kept | {"data": _data(data["data"])}
+        kept = {key: value for key, value in data.items() if key != "sketch" or data["sources"] == [BUILT_IN]}
+        public["calibration"] = kept | _data(data)
     return public
 
 
@@ -53,8 +53,8 @@ def public_evaluation(evaluation: E) -> E:
         "failures": texts(shared_notes(evaluation), "failure"),
         "reference": reference if evaluation["reference_revision"] else reference and LOCAL_MODEL,
         "adapter": evaluation["adapter"] and "an adapter",
-        "data": _data(evaluation["data"]),
-        "by_kind": {kind if kind == "built-in" else f"text {number}": measures for number, (kind, measures) in kinds},
+        **_data(evaluation),
+        "by_kind": {kind if kind == BUILT_IN else f"text {number}": measures for number, (kind, measures) in kinds},
         "evidence": None,
     }
     return cast(E, {**evaluation, **changes})

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..results import Compilation, Evaluation, Generation, Inspection, Manifest, Measures, Report, Written
-from ..scheme import Quantization, QuantizationConfig
+from ..results import Compilation, Evaluation, Generation, Inspection, Manifest, Measures, Quantization, Report, Written
 from ..sizes import format_size
 from ..targets import FROM_MODEL
+from ..targets.scheme import QuantizationConfig
 from . import history
 from .usage import (
     argument,

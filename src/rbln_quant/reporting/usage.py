@@ -9,8 +9,8 @@ from ..formats.manifest import target_of
 from ..options.declaration import as_flags
 from ..options.groups import JobOptions
 from ..results import Manifest, Noted, Settings
-from ..scheme import QuantizationConfig
 from ..targets import npu_for
+from ..targets.scheme import QuantizationConfig
 from .history import original_of
 
 _UNFIT_SCALES = ("placeholder_scales", "keys_before_rope", "scales_before_adapter")
@@ -82,7 +82,8 @@ def _calibrate_command(folder: str, manifest: Manifest) -> str:
         kv_cache=scheme["kv_caches"],
         **{key: value for key, value in asked.items() if value},
     )
-    static = ["--static"] if scheme["activations"] == "int8" and not scheme.get("dynamic") else []
+    written = QuantizationConfig.from_dict(scheme)
+    static = ["--static"] if written.integer_inputs and written.static_activations else []
     return command(
         "calibrate", argument(folder), "-o", argument(_beside(folder, "calibrated")), *as_flags(job.changed()), *static
     )
@@ -92,7 +93,7 @@ def next_commands(folder: str, manifest: Manifest) -> list[str]:
     """What takes an output towards the NPU, if anything does."""
     if needs_calibration(manifest) and "compiled" not in manifest:
         return [_calibrate_command(folder, manifest)]
-    if not target_of(manifest).compile_obstacle and "compiled" not in manifest:
+    if not target_of(manifest).compiles_itself and "compiled" not in manifest:
         return [compile_command(folder, npu_of(manifest))]
     return [] if manifest.get("serving_obstacle") else [serve_command(folder, *manifest.get("serving_flags", []))]
 

@@ -3,6 +3,7 @@
 As in the SDK, a soft cap on the attention logits is left out, unless the implementation is `CAPPED`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +15,17 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ..errors import RblnQuantError
+from ..quant.formats import FP8
 from ..quant.rounding import fake_quantize
 
 IMPLEMENTATION = "rbln_quant"  # for any input
 # For whole sequences without padding or a cache. For text, these never build a mask of length x length.
 UNPADDED, CAPPED = "rbln_quant_unpadded", "rbln_quant_unpadded_capped"
+
+# Those that are implemented or that the mask repeats, and those that a model passes on to every module.
+_KNOWN_ARGUMENTS = {"scaling", "dropout", "softcap", "sliding_window", "is_causal", "position_ids", "cache_position"}
+_KNOWN_ARGUMENTS |= {"use_cache", "return_dict", "labels", "logits_to_keep", "token_type_ids", "mm_token_type_ids"}
 
 _QUERY_CHUNK = 256
 # Up to so many keys, torch's CPU kernel also computes the scores that are masked. Small chunks leave most of them out.
@@ -35,14 +42,25 @@ class _Window:
 _Mask = _Window | Tensor | None
 
 
+def check_arguments(module: nn.Module, arguments: Mapping[str, Any]) -> None:
+    """An argument that our attention left out would change the model, and its reference with it, without a sign."""
+    for name, value in arguments.items():
+        if name not in _KNOWN_ARGUMENTS and value is not None and value is not False:
+            raise RblnQuantError(
+                f"transformers gives the attention of {type(module).__name__} the argument {name}, which is not "
+                "implemented here. Use the release of transformers in requirements.txt, or upgrade rbln-quant."
+            )
+
+
 def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     k_scale, v_scale = getattr(module, "k_scale", None), getattr(module, "v_scale", None)
     if k_scale is None or v_scale is None:
         return key, value
-    return fake_quantize(key, k_scale, "fp8").to(key.dtype), fake_quantize(value, v_scale, "fp8").to(value.dtype)
+    return fake_quantize(key, k_scale, FP8).to(key.dtype), fake_quantize(value, v_scale, FP8).to(value.dtype)
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+    check_arguments(module, kwargs)
     kwargs.pop("softcap", None)
     kwargs["is_causal"] = True  # where there is no mask: a prefix that sees itself whole comes with one
     return sdpa_attention_forward(module, query, *_cached(module, key, value), mask, **kwargs)
@@ -79,6 +97,7 @@ def _unpadded_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: _Mask, *, caps: bool, **kwargs: Any
 ) -> Any:
     """Keys arrive after their norm and RoPE. A module's `watch_attention`, if any, sees them before rounding."""
+    check_arguments(module, kwargs)
     if watch := getattr(module, "watch_attention", None):
         watch(query, key, value, kwargs["scaling"])
     length, cap = query.shape[2], kwargs.get("softcap") if caps else None

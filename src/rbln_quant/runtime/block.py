@@ -1,14 +1,16 @@
 """One decoder block on its way through the pipeline, and the folds that leave its function as it is."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from ..families import Architecture, BlockSpec, Feed, Role
+from ..families import Architecture, BlockSpec, Feed
+from ..quant.formats import Grid
 from ..quant.matmul import product
-from ..results import Range
-from ..scheme import FLOAT, Grid, Treatment
+from ..results import FLOAT, Range, Treatment
 from .rounder import Rounder
 from .weights import StoredWeight, Weight, floats, scale_rows
 
@@ -18,6 +20,7 @@ class Projection:
     """A linear of the block: its weight as it now stands, and what the steps have found."""
 
     weight: Weight
+    grid: Grid | None = None  # None if it stays in float
     treatment: Treatment = FLOAT
     input_scale: float | None = None
     input_range: Range | None = None  # what calibration saw
@@ -33,12 +36,8 @@ class Block:
     architecture: Architecture
     projections: dict[str, Projection]  # routers among them, in float
     vectors: dict[str, Tensor]  # norm weights and biases, float32
-    grid: Grid | None = None  # of the projections that do not stay in float
     kv_scales: tuple[float, float] | None = None
     kv_ranges: dict[str, Range] = field(default_factory=dict)  # what calibration saw
-    # Routed experts that are still on disk stand for output_map @ down, and gate or up @ input_map.T.
-    expert_input_map: Tensor | None = None
-    expert_output_map: Tensor | None = None
 
     @property
     def spec(self) -> BlockSpec:
@@ -48,29 +47,34 @@ class Block:
         return self.architecture.names.in_block(self.index, name)
 
     def floats(self, name: str) -> Tensor:
-        weight = self.projections[name].weight
-        values = floats(weight)
-        if name not in self.spec.routed or not isinstance(weight, StoredWeight):
-            return values
-        if self.spec.linears[name].role != Role.DOWN:
-            mapping = self.expert_input_map
-            return values if mapping is None else product(values.to(mapping.device), mapping)
-        mapping = self.expert_output_map
-        return values if mapping is None else product(mapping, values.to(mapping.device).T)
+        return floats(self.projections[name].weight)
 
-    def map_expert_inputs(self, mapping: Tensor) -> None:
-        """Give the gates and the routed experts the weights `weight @ mapping.T`, without reading the experts."""
-        assert self.spec.experts
-        for name in self.spec.experts.gates:
-            self.projections[name].weight = product(self.floats(name).to(mapping.device), mapping)
-        earlier = self.expert_input_map
-        self.expert_input_map = mapping if earlier is None else mapping.to(earlier.device) @ earlier
+    def map_inputs(self, names: Iterable[str], mapping: Tensor) -> None:
+        """Give these linears the weights `weight @ mapping.T`. Routed experts stay on disk until each is needed."""
+        composed = cache(lambda earlier: mapping if earlier is None else mapping.to(earlier.device) @ earlier)
+        for name in names:
+            projection = self.projections[name]
+            if name in self.spec.routed and isinstance(projection.weight, StoredWeight):
+                projection.weight = replace(projection.weight, input_map=composed(projection.weight.input_map))
+            else:
+                projection.weight = product(self.floats(name).to(mapping.device), mapping)
+
+    def map_outputs(self, names: Iterable[str], mapping: Tensor) -> None:
+        """Likewise `mapping @ weight`, with the bias. It is done at most once."""
+        for name in names:
+            projection, bias = self.projections[name], f"{name}.bias"
+            if name in self.spec.routed and isinstance(projection.weight, StoredWeight):
+                projection.weight = replace(projection.weight, output_map=mapping)
+            else:
+                projection.weight = product(mapping, self.floats(name).to(mapping.device).T)
+            if bias in self.vectors:
+                self.vectors[bias] = mapping.cpu() @ self.vectors[bias]
 
     def round(self, *, search: bool = False) -> None:
         """Bring into memory the codes that need no data."""
         for projection in self.projections.values():
-            if self.grid and projection.treatment != FLOAT and isinstance(projection.weight, StoredWeight):
-                rounder = Rounder(projection.weight, self.grid, projection.treatment, search=search)
+            if projection.grid and isinstance(projection.weight, StoredWeight):
+                rounder = Rounder(projection.weight, projection.grid, projection.treatment, search=search)
                 projection.weight, projection.error = rounder.whole()
 
     def scale_input(self, feed: Feed, gain: Tensor | float) -> None:
@@ -80,8 +84,8 @@ class Block:
             offset, name = self.architecture.spec.norm_offset, f"{feed.source}.weight"
             self.vectors[name] = (self.vectors[name] + offset) * gain - offset
             self._scale_bias(feed.source, gain)
-            if self.spec.experts and feed.source == self.spec.experts.norm:  # its other readers keep their function
-                self.map_expert_inputs(torch.diag(1 / gain.expand(self.architecture.hidden)))
+            if feed.bystanders:  # which keep their function
+                self.map_inputs(feed.bystanders, torch.diag(1 / gain.expand(self.architecture.hidden)))
             return
         attention = self.spec.attention
         if feed.through == "values" and attention:

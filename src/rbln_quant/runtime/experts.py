@@ -2,15 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import RblnQuantError
 from ..formats.merging import decoder_for
 from ..formats.reader import finite
 from ..quant.matmul import product
 from ..quant.weight import QuantizedWeight, dense
 from .weights import StoredWeight
+
+Gating = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up projection's outputs
+
+
+def gating_of(module: Any) -> Gating:
+    """By transformers' own formula, which its module of stacked experts offers to other implementations."""
+    if isinstance(module, Experts):
+        return module.gating
+    layout = {"has_gate": True, "has_bias": False, "is_concatenated": True}
+    if unknown := [name for name, usual in layout.items() if getattr(module, name, None) != usual]:
+        raise RblnQuantError(f"transformers' {type(module).__name__} has a {unknown[0]} that is not implemented here.")
+    return lambda gate, up: module._apply_gate(torch.cat([gate, up], -1))
 
 
 class StoredLinear(nn.Module):
@@ -57,7 +71,7 @@ class Routes:
 
 
 class Experts(nn.Module):
-    """Gated MLPs, each run on the tokens that are routed to it. The maps are a block's, for experts still as stored."""
+    """Gated MLPs, each run on the tokens that are routed to it. The maps are those that stored experts are due."""
 
     input_map: Tensor | None
     output_map: Tensor | None
@@ -65,14 +79,14 @@ class Experts(nn.Module):
     def __init__(
         self,
         experts: Sequence[Expert],
-        act_fn: Callable[[Tensor], Tensor],
+        gating: Gating,
         *,
         input_map: Tensor | None = None,
         output_map: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.experts = nn.ModuleList(experts)
-        self.act_fn = act_fn
+        self.gating = gating
         self.register_buffer("input_map", input_map)
         self.register_buffer("output_map", output_map)
 
@@ -86,6 +100,6 @@ class Experts(nn.Module):
             assert isinstance(expert, Expert)
             if len(tokens):
                 x = hidden[tokens]
-                y = expert.down(self.act_fn(expert.gate(x)) * expert.up(x))
+                y = expert.down(self.gating(expert.gate(x), expert.up(x)))
                 output.index_add_(0, tokens, (y * share[:, None]).to(output.dtype))
         return output if self.output_map is None else product(output, self.output_map)

@@ -16,8 +16,8 @@ from ..formats.turn_ends import stored_generation_settings
 from ..options.groups import JobOptions
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
-from ..scheme import QuantizationConfig
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
+from ..targets.scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
 from .block import Block
 from .modules import empty_model, fill_block, set_weight
@@ -72,8 +72,8 @@ class Runnable:
     @classmethod
     def as_scheme(cls, checkpoint: Checkpoint, scheme: QuantizationConfig) -> "Runnable":
         source = describe(checkpoint.download(SETTINGS_FILES))
-        if scheme.dynamic and source.architecture.has_biases:
-            raise RblnQuantError("The SDK gets biases wrong with dynamic int8, and this model has some: drop dynamic.")
+        if scheme.dynamic and (fault := SDKS[DEFAULT_SDK].dynamic_obstacle(source.architecture)):
+            raise RblnQuantError(f"This model has biases, and {fault}: drop dynamic.")
         options = JobOptions(
             layout=_layout_for(source),
             weights=scheme.weights,
@@ -88,8 +88,8 @@ class Runnable:
         return self.scheme is not None and self.scheme.dynamic
 
     @property
-    def kv_cache(self) -> str:
-        return self.scheme.kv_caches if self.scheme else "fp16"
+    def quantizes_cache(self) -> bool:
+        return self.scheme is not None and self.scheme.quantizes_cache
 
     def block(self, index: int) -> Block:
         block = self.read_block(index)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..formats.output import float_config
-from ..quant.linear import LINEARS, FloatLinear, frozen
+from ..quant.linear import FloatLinear, frozen, linear_class
 from ..quant.weight import QuantizedWeight
 from .attention import IMPLEMENTATION
 from .block import Block
-from .experts import Expert, Experts, StoredLinear
+from .experts import Expert, Experts, StoredLinear, gating_of
 from .weights import StoredWeight
 
 
@@ -64,8 +64,8 @@ def set_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 def linear_module(block: Block, name: str, *, dynamic: bool = False) -> nn.Module:
     """A projection as it stands: quantized once its codes are in memory, and in float until then."""
     projection, bias = block.projections[name], block.vectors.get(f"{name}.bias")
-    if block.grid and isinstance(projection.weight, QuantizedWeight):
-        return LINEARS[block.grid.dtype](projection.weight, bias, projection.input_scale, dynamic)
+    if projection.grid and isinstance(projection.weight, QuantizedWeight):
+        return linear_class(projection.grid.format)(projection.weight, bias, projection.input_scale, dynamic)
     return FloatLinear(block.floats(name), bias)
 
 
@@ -82,11 +82,12 @@ def fill_experts(module: nn.Module, block: Block) -> None:
         weight = block.projections[name].weight
         return StoredLinear(weight) if isinstance(weight, StoredWeight) else linear_module(block, name)
 
-    activation = module.get_submodule(f"{spec.module}.act_fn")
+    gating = gating_of(module.get_submodule(spec.module))
     experts = [Expert(*map(linear, names)) for names in spec.routed]
-    stored = isinstance(block.projections[spec.linears[0]].weight, StoredWeight)
-    input_map, output_map = (block.expert_input_map, block.expert_output_map) if stored else (None, None)
-    module.set_submodule(spec.module, Experts(experts, activation, input_map=input_map, output_map=output_map))
+    gate, _, down = (block.projections[name].weight for name in spec.routed[0])
+    input_map = gate.input_map if isinstance(gate, StoredWeight) else None
+    output_map = down.output_map if isinstance(down, StoredWeight) else None
+    module.set_submodule(spec.module, Experts(experts, gating, input_map=input_map, output_map=output_map))
 
 
 def fill_block(module: nn.Module, block: Block, *, dynamic: bool = False) -> nn.Module:

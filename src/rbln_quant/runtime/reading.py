@@ -1,4 +1,4 @@
-"""Read a block: as the source means it, as an output holds it, or as a plan starts from it."""
+"""Read one block of a float model, of an output, or of a source that is about to be quantized."""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -12,7 +12,6 @@ from ..formats.merging import merged_bias
 from ..formats.output import Output
 from ..formats.reader import read_floats
 from ..planning import Plan
-from ..planning.steps import CarryCacheScales, CarryInputScales
 from .block import Block, Projection
 from .weights import StoredWeight, stored_weight
 
@@ -37,11 +36,11 @@ def read_float_block(source: Source, index: int) -> Block:
 def _read(output: Output, index: int, *, input_scales: bool, cache_scales: bool) -> Block:
     source = output.source
     block = read_float_block(source, index)
-    block.grid = output.grid
     for name in block.spec.projections:
         projection = block.projections[name]
         projection.treatment = output.treatments[block.full_name(name)]
-        if input_scales:
+        projection.grid = output.grids.get(block.full_name(name))
+        if input_scales and projection.grid:
             projection.input_scale = scales.input_scale(source.checkpoint, source.blocks[index].linears[name])
     if cache_scales and block.spec.attention:
         block.kv_scales = scales.kv_scales(source, index)
@@ -50,7 +49,7 @@ def _read(output: Output, index: int, *, input_scales: bool, cache_scales: bool)
 
 def read_written_block(output: Output, index: int) -> Block:
     scheme = output.scheme
-    return _read(output, index, input_scales=scheme.static_activations, cache_scales=scheme.kv_caches == "fp8")
+    return _read(output, index, input_scales=scheme.static_activations, cache_scales=scheme.quantizes_cache)
 
 
 def read_planned_block(plan: Plan, index: int) -> Block:
@@ -58,8 +57,8 @@ def read_planned_block(plan: Plan, index: int) -> Block:
     block = _read(
         plan.output,
         index,
-        input_scales=bool(plan.step(CarryInputScales)),
-        cache_scales=bool(plan.step(CarryCacheScales)),
+        input_scales=plan.method.carry_input_scales,
+        cache_scales=plan.method.carry_cache_scales,
     )
     _fold_pre_scales(block, plan.multiplied)
     return block

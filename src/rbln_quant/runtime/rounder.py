@@ -10,6 +10,7 @@ from torch import Tensor
 from ..formats.decode import tiles
 from ..formats.merging import decoder_for
 from ..formats.reader import finite, not_finite
+from ..quant.formats import Grid
 from ..quant.rounding import (
     move_to_fp8,
     round_blocks,
@@ -20,8 +21,7 @@ from ..quant.rounding import (
     scale_for,
 )
 from ..quant.weight import QuantizedWeight, dense, widen
-from ..results import significant
-from ..scheme import CARRIED, RESCALED, Grid, Treatment
+from ..results import CARRIED, RESCALED, Treatment, significant
 from .weights import StoredWeight
 
 
@@ -29,7 +29,7 @@ class Rounder:
     """Gives the output's codes a few rows at a time, to any thread."""
 
     def __init__(self, weight: StoredWeight, grid: Grid, treatment: Treatment, *, search: bool = False) -> None:
-        """`search` is for fp8 with a scale per row."""
+        """`search` is for floats with a scale per row."""
         self._weight = weight
         self._grid = grid
         self._treatment = treatment
@@ -61,20 +61,20 @@ class Rounder:
         return QuantizedWeight(codes, stored.scale[:, groups], size)
 
     def _rounded(self, stored: Tensor | QuantizedWeight, height: int) -> tuple[QuantizedWeight, Tensor]:
-        dtype = self._grid.dtype
-        if self._grid.group_size and dtype == "int4":
-            weight, sums = round_groups_clipped(stored, dtype, self._grid.group_size)
+        format = self._grid.format
+        if self._grid.group_size and format.clipping:
+            weight, sums = round_groups_clipped(stored, format, self._grid.group_size)
         elif self._grid.block_size:
-            weight, sums = round_blocks(stored, dtype, self._grid.block_size)
+            weight, sums = round_blocks(stored, format, self._grid.block_size)
         elif isinstance(stored, QuantizedWeight) and self._treatment == RESCALED:
             weight, sums = move_to_fp8(stored, self._peak)
-        elif dtype == "int4":
-            weight, sums = round_rows_clipped(stored, dtype)
+        elif format.clipping:
+            weight, sums = round_rows_clipped(stored, format)
         elif self._search:
-            weight, sums = round_rows_searched(stored)
+            weight, sums = round_rows_searched(stored, format)
         else:
-            scale = None if self._peak is None else scale_for(self._peak, dtype).expand(height, 1)
-            weight, sums = round_rows(stored, dtype, scale)
+            scale = None if self._peak is None else scale_for(self._peak, format).expand(height, 1)
+            weight, sums = round_rows(stored, format, scale)
         if not weight.scale.isfinite().all():
             raise not_finite(self._decoder.storage.codes.tensor)
         return weight, sums.sum(0)

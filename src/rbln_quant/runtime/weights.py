@@ -9,6 +9,7 @@ from torch import Tensor
 from ..formats.describe import Linear, Source
 from ..formats.merging import decoder_for
 from ..formats.reader import read_floats
+from ..quant.matmul import product
 from ..quant.weight import QuantizedWeight, dense
 
 
@@ -20,6 +21,13 @@ class StoredWeight:
     linear: Linear
     column_gain: Tensor | None = None  # [in]; applied before rounding
     row_gain: Tensor | None = None  # [out, 1]; applied after rounding, so only the scales change
+    # Changes of basis that are due: the weight stands for output_map @ weight @ input_map.T.
+    input_map: Tensor | None = None
+    output_map: Tensor | None = None
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.input_map is not None or self.output_map is not None
 
 
 Weight = StoredWeight | Tensor | QuantizedWeight
@@ -54,7 +62,14 @@ def table_reader(source: Source, name: str) -> RowReader:
 
 
 def floats(weight: Weight) -> Tensor:
-    return RowReader(weight).floats() if isinstance(weight, StoredWeight) else dense(weight)
+    if not isinstance(weight, StoredWeight):
+        return dense(weight)
+    values = RowReader(weight).floats()
+    if weight.input_map is not None:
+        values = product(values.to(weight.input_map.device), weight.input_map)
+    if weight.output_map is not None:
+        values = product(weight.output_map, values.to(weight.output_map.device).T)
+    return values
 
 
 def scale_rows(weight: Weight, gain: Tensor | float) -> Weight:

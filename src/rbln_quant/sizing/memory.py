@@ -1,6 +1,5 @@
 """The memory that a model takes on each device, and the counts of devices that can share it."""
 
-import math
 from dataclasses import replace
 
 from ..errors import RblnQuantError
@@ -8,9 +7,9 @@ from ..families import Architecture
 from ..families.tower_settings import TowerConfig
 from ..options.groups import GraphOptions
 from ..results import DeviceMemory
-from ..scheme import BITS, QuantizationConfig
 from ..targets import DEFAULT_SDK, SDKS, Target, npu_named
 from ..targets.npus import USUAL_DEVICE_COUNTS
+from ..targets.scheme import QuantizationConfig
 
 _SDK = SDKS[DEFAULT_SDK]
 
@@ -24,14 +23,14 @@ def memory(
     tables = 1 if architecture.headless else 2
     in_float += tables * architecture.vocabulary * architecture.hidden
     in_float += architecture.spec.extra_values(architecture.config)
-    weights = quantized * BITS[scheme.weights if scheme else "fp16"] // 8 + 2 * in_float
+    weights = quantized * (scheme.weight_format.bits if scheme else 16) // 8 + 2 * in_float
     tower = 2 * TowerConfig(architecture).weights if architecture.sees_images else 0
     cached = 0
     for attention in architecture.attentions:
         positions = attention.window or options.max_seq_len or 0
-        cached += 2 * positions * math.ceil(attention.kv_heads / devices) * attention.head_dim
+        cached += positions * attention.cached_values(devices)
     state = 2 * sum(block.state for block in architecture.blocks) // devices
-    per_sequence = cached * BITS[scheme.kv_caches if scheme else "fp16"] // 8 + state
+    per_sequence = cached * (scheme.cache_format.bits if scheme and scheme.cache_format else 16) // 8 + state
     return DeviceMemory(
         weights=weights // devices + tower,
         kv_cache=per_sequence * (options.batch_size or 1),

@@ -9,10 +9,10 @@ from ..formats.companions import has_tokenizer
 from ..formats.manifest import grid_of, target_of
 from ..formats.repository import Folder
 from ..options.groups import GraphOptions
-from ..results import Manifest, Serving
-from ..scheme import QuantizationConfig
+from ..results import FLOAT, Manifest, Serving
 from ..targets import REBEL, Contents, Deployment, Target
 from ..targets.npus import CHUNK_MULTIPLE
+from ..targets.scheme import QuantizationConfig
 from .memory import fewest_devices, preferred_counts
 
 NO_TOKENIZER = "it has no tokenizer files, which a server needs. Copy the base model's into it"
@@ -58,7 +58,7 @@ def _native_serving(contents: Contents, target: Target) -> tuple[str | None, lis
 def serving(contents: Contents, target: Target, folder: Folder) -> Serving:
     """`folder` holds the tokenizer that the output has, or will have."""
     npu_obstacle, flags = target.npu_obstacle(contents), list[str]()
-    if target.compile_obstacle and not npu_obstacle:
+    if target.compiles_itself and not npu_obstacle:
         npu_obstacle, flags = _native_serving(contents, target)
     obstacle = npu_obstacle or target.serving_obstacle(contents.architecture.class_name)
     if not obstacle and not has_tokenizer(folder):
@@ -69,7 +69,10 @@ def serving(contents: Contents, target: Target, folder: Folder) -> Serving:
 def written_contents(manifest: Manifest, architecture: Architecture) -> Contents:
     """Of a folder that rbln-quant wrote, from its manifest and its config alone."""
     scheme = QuantizationConfig.from_dict(manifest["quantization"])
-    return Contents(target_of(manifest).takes(architecture), scheme, grid_of(manifest), tied=architecture.tied)
+    kept = {name for name, record in manifest["layers"].items() if record["treatment"] == FLOAT}
+    return Contents(
+        target_of(manifest).takes(architecture).with_float(kept), scheme, grid_of(manifest), tied=architecture.tied
+    )
 
 
 def written_architecture(folder: Folder) -> Architecture | None:

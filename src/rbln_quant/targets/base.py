@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..families import Architecture, Shape
-from ..scheme import Grid, QuantizationConfig
+from ..quant.formats import Grid, NumberFormat
 from .compressed_tensors import compressed_tensors_config
+from .scheme import QuantizationConfig
 
 
 @dataclass(frozen=True)
 class Contents:
     """What an output holds, as far as a target's spelling depends on it."""
 
-    architecture: Architecture
+    architecture: Architecture  # in which the projections that stay in float are marked so
     scheme: QuantizationConfig
     grid: Grid
     in_float: tuple[str, ...] = ()  # the linears that are not quantized, by their full names
@@ -28,6 +29,14 @@ class Deployment:
     max_seq_len: int
     num_devices: int = 1
     batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Static input scales that a runtime would mishandle move into what feeds the linears."""
+
+    only_with_bias: bool
+    fault: str  # what the runtime does with them
 
 
 @dataclass(frozen=True)
@@ -49,14 +58,13 @@ class Target(ABC):
     quantizes_activations: ClassVar[bool] = True
     quantizes_experts: ClassVar[bool] = True
     pads_heads: ClassVar[bool] = False  # whether devices may share the query heads unevenly
-    has_ignore_list: ClassVar[bool] = False  # whether a projection may stay in float
+    has_ignore_list: ClassVar[bool] = False  # whether a producer's float projections stay so unasked
     fp8_per_channel: ClassVar[bool] = True
     packs_integers: ClassVar[bool] = False
     float_dtype: ClassVar[str | None] = None  # of every float matrix; None for the source's
     scalar_shape: ClassVar[Shape] = (1,)
     keeps_ties: ClassVar[bool] = False  # whether a head that is the embedding need not be stored
-    # Why `compile` cannot take a folder for this runtime, which is then served as it is.
-    compile_obstacle: ClassVar[str | None] = None
+    compiles_itself: ClassVar[bool] = False  # then a folder is served as it is, and `compile` cannot take it
 
     @property
     def name(self) -> str:
@@ -68,8 +76,8 @@ class Target(ABC):
         """The grids to prefer, in order, if one of them holds all of a source's codes as they are."""
 
     @abstractmethod
-    def rounding_grid(self, dtype: str) -> Grid | None:
-        """The grid that weights are rounded to, if there is one for this dtype."""
+    def rounding_grid(self, format: NumberFormat) -> Grid:
+        """The grid that weights of this format are rounded to."""
 
     @abstractmethod
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
@@ -77,6 +85,17 @@ class Target(ABC):
 
     def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
         """Why this runtime cannot run the scheme, with a way out."""
+        return None
+
+    def dynamic_obstacle(self, architecture: Architecture) -> str | None:
+        """Why integer inputs cannot have a scale for each token."""
+        return None
+
+    def fold(self, scheme: QuantizationConfig, architecture: Architecture) -> Fold | None:
+        return None
+
+    def float_obstacle(self, architecture: Architecture) -> str | None:
+        """Why no projection can stay in float, with a way out."""
         return None
 
     def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
@@ -127,8 +146,8 @@ class Target(ABC):
         routed, projections, rest = map(sum, zip(*(block.sizes for block in architecture.blocks), strict=True))
         return (routed + projections, rest) if self.quantizes_experts else (projections, routed + rest)
 
-    def projection_keys(self, contents: Contents, name: str, shape: Shape) -> ProjectionKeys:
-        grid, (rows, columns) = contents.grid, shape
+    def projection_keys(self, contents: Contents, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
+        rows, columns = shape
         scale_shape: Shape = (rows, 1)
         if grid.per_tensor:
             scale_shape = ()

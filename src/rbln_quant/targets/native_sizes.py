@@ -36,7 +36,7 @@ def paging(contents: Contents, length: int) -> Paging | None:
         step = math.lcm(CHUNK_MULTIPLE, window if slides else 1)
         sizes = range(step, min(length, _LARGEST_BLOCK) + 1, step)
     blocks = [size for size in sizes if size >= CHUNK_MULTIPLE and (length % size == 0 or (slides and all(windows)))]
-    if contents.scheme.kv_caches == "fp8":
+    if contents.scheme.quantizes_cache:
         blocks = [size for size in blocks if size != length]
     if not blocks:
         return None
@@ -68,8 +68,8 @@ def width_obstacle(contents: Contents, devices: int) -> str | None:
     for name, role, (rows, columns) in _parts(contents, devices):
         if rows % 1 or columns % 1:
             return f"{devices} devices cannot share out {name} evenly"
-        if grid.dtype != "fp8":
-            per_word = 8 if grid.dtype == "int4" else 4
+        if not grid.format.is_float:
+            per_word = 32 // grid.format.bits
             if devices > 1 and columns % per_word:
                 return f"{name} has {columns:.0f} inputs{place}, which are not whole words of {per_word} codes"
             continue

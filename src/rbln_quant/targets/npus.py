@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import RblnQuantError, UsageError
 from ..notes import Note
-from ..scheme import QuantizationConfig
+from .scheme import QuantizationConfig
 
 CHUNK_MULTIPLE = 64
 _KNOWN_NAMES = ("RBLN-CA02", "RBLN-CA12", "RBLN-CA15", "RBLN-CA22", "RBLN-CA25", "RBLN-CR03", "RBLN-CR13", "RBLN-CR23")

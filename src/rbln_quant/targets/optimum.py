@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
 from ..families.tower_settings import TowerConfig
-from ..scheme import BITS, Grid, QuantizationConfig
-from .base import Contents, ProjectionKeys, Target
+from ..quant.formats import INT4, Grid, NumberFormat
+from .base import Contents, Fold, ProjectionKeys, Target
 from .npus import ATOM, AttentionLimits, Npu
-from .routes import GUARD, NEW_ROUTES, Route, route_of
+from .routes import FROM_MODEL, GUARD, NEW_ROUTES, Route, route_of
+from .scheme import QuantizationConfig
 
 COMPILED_MARKER = "rbln_config.json"
 OLD_QUANT_METHOD = "rbln"
@@ -40,10 +41,10 @@ class Optimum(Target):
 
     @property
     def carrying_grids(self) -> list[Grid]:
-        return [Grid("int4")]
+        return [Grid(INT4)]
 
-    def rounding_grid(self, dtype: str) -> Grid:
-        return Grid(dtype, per_tensor=dtype == "fp8" and not self.fp8_per_channel)
+    def rounding_grid(self, format: NumberFormat) -> Grid:
+        return Grid(format, per_tensor=format.is_float and not self.fp8_per_channel)
 
     def route(self, architecture: Architecture) -> Route:
         return route_of(architecture.model_type)
@@ -66,13 +67,30 @@ class Optimum(Target):
     def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
         return self.route(architecture).cache_obstacle or super().cache_obstacle(architecture, weights)
 
+    def dynamic_obstacle(self, architecture: Architecture) -> str | None:
+        return "the SDK gets biases wrong with dynamic int8" if architecture.has_biases else None
+
+    def fold(self, scheme: QuantizationConfig, architecture: Architecture) -> Fold | None:
+        if scheme.integer_inputs:
+            return Fold(only_with_bias=False, fault="SDK 0.12 never multiplies a static int8 input scale back")
+        if architecture.has_biases:
+            return Fold(only_with_bias=True, fault="SDK 0.12 multiplies biases by the input scale")
+        return None
+
+    def float_obstacle(self, architecture: Architecture) -> str | None:
+        """Where `compile` builds the model itself, any linear can be a plain one."""
+        route = self.route(architecture)
+        if route.name == FROM_MODEL and not route.split:
+            return None
+        return f"{self.name} quantizes every projection of a {architecture.class_name}. On REBEL, use --layout vllm"
+
     def route_name(self, architecture: Architecture) -> str:
         return self.route(architecture).name
 
     def config_entries(self, contents: Contents) -> dict[str, Any]:
         architecture, entries = contents.architecture, super().config_entries(contents)
         route, tower = self.route(architecture), architecture.outer.get("vision_config")
-        if tower and (needed := route.tower_entries(TowerConfig(architecture))):
+        if tower and architecture.sees_images and (needed := route.tower_entries(TowerConfig(architecture))):
             entries["vision_config"] = needed
         if not route.loader_fault:
             return entries
@@ -94,7 +112,7 @@ class Optimum(Target):
         if architecture.has_experts:
             quantized, in_float = self.layer_weights(architecture)
             share = quantized / (quantized + in_float)
-            saved = share * (1 - BITS[contents.scheme.weights] / 16)
+            saved = share * (1 - contents.scheme.weight_format.bits / 16)
             notes.append(
                 f"optimum-rbln takes routed experts only in float, so just {share:.1%} of the layers' weights are "
                 f"quantized, which saves {saved:.1%} of their size at 16 bits. --weights fp8 --layout vllm quantizes "
@@ -150,9 +168,9 @@ class OldOptimum(Optimum):
     def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
         if scheme.weights not in self.weights:
             return f"{self.name} has no {scheme.weights} weights: use --sdk 0.12, or --weights int4."
-        if scheme.activations == "int8":
+        if scheme.integer_inputs:
             return f"{self.name} ignores int8 activations: use --sdk 0.12, or --activations fp16."
-        if scheme.kv_caches == "fp8" and scheme.weights != "fp8":
+        if scheme.quantizes_cache and not scheme.weight_format.is_float:
             return f"{self.name} drops KV scales unless the weights are fp8: use --sdk 0.12, or --kv-cache fp16."
         return None
 
@@ -162,9 +180,9 @@ class OldOptimum(Optimum):
             return f"{self.name} drops KV scales unless the weights are fp8 (--sdk 0.12 keeps them)"
         return obstacle
 
-    def projection_keys(self, contents: Contents, name: str, shape: Shape) -> ProjectionKeys:
-        keys = super().projection_keys(contents, name, shape)
-        if contents.grid.dtype == "fp8" or not self.flat_integer_scales:
+    def projection_keys(self, contents: Contents, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
+        keys = super().projection_keys(contents, name, shape, grid)
+        if contents.grid.format.is_float or not self.flat_integer_scales:
             return keys
         scales = [f"{name}.scales"]
         architecture = contents.architecture

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
-from ..scheme import Grid
+from ..quant.formats import FP8, INT4, INT8, Grid, NumberFormat
 from .base import Contents, Deployment, ProjectionKeys, Target
 from .compressed_tensors import compressed_tensors_config
 from .experts import loading_obstacle
@@ -21,7 +21,7 @@ _FP8_BLOCK = (128, 128)
 
 def _has_fp8_experts(contents: Contents) -> bool:
     """vllm-rbln runs those only under `quant_method: fp8`, not as compressed-tensors."""
-    return contents.grid.dtype == "fp8" and contents.architecture.has_experts
+    return contents.grid.format.is_float and contents.architecture.has_experts
 
 
 def _ragged_block_notes(contents: Contents) -> Iterator[str]:
@@ -41,10 +41,7 @@ class Vllm(Target):
     fp8_per_channel: ClassVar[bool] = False
     packs_integers: ClassVar[bool] = True
     keeps_ties: ClassVar[bool] = True
-    compile_obstacle: ClassVar[str | None] = (
-        "has the vllm layout, whose packed weights optimum-rbln would load wrongly. vllm-rbln compiles it itself, "
-        "by the command in its model card. To compile it here, convert it again without --layout vllm."
-    )
+    compiles_itself: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -53,13 +50,13 @@ class Vllm(Target):
     @property
     def carrying_grids(self) -> list[Grid]:
         grids = []
-        for dtype in ("int4", "int8"):
-            grids.append(Grid(dtype))
-            grids += [Grid(dtype, block_size=(1, size)) for size in GROUP_SIZES]
-        return [*grids, Grid("fp8", block_size=_FP8_BLOCK)]
+        for format in (INT4, INT8):
+            grids.append(Grid(format))
+            grids += [Grid(format, block_size=(1, size)) for size in GROUP_SIZES]
+        return [*grids, Grid(FP8, block_size=_FP8_BLOCK)]
 
-    def rounding_grid(self, dtype: str) -> Grid:
-        return Grid(dtype, block_size=_FP8_BLOCK if dtype == "fp8" else None)
+    def rounding_grid(self, format: NumberFormat) -> Grid:
+        return Grid(format, block_size=_FP8_BLOCK if format.is_float else None)
 
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
         if npu and not npu_named(npu).fp8:
@@ -76,7 +73,7 @@ class Vllm(Target):
 
     def npu_obstacle(self, contents: Contents) -> str | None:
         architecture = contents.architecture
-        if obstacle := model_obstacle(architecture, contents.grid.dtype):
+        if obstacle := model_obstacle(architecture, contents.scheme.weights):
             return obstacle
         if self.needs_tie(architecture) and not contents.tied:
             return f"it has a head of its own, for which vLLM's {architecture.class_name} has no place"
@@ -101,7 +98,7 @@ class Vllm(Target):
             flags += ["--max-num-seqs", deployment.batch_size]
         if any(contents.architecture.windows) and not pages.slides:
             flags.append("--disable-sliding-window")
-        if _has_fp8_experts(contents) and contents.scheme.kv_caches == "fp8":
+        if _has_fp8_experts(contents) and contents.scheme.quantizes_cache:
             flags += ["--kv-cache-dtype", "fp8"]
         if devices > 1:
             flags += ["--tensor-parallel-size", devices]
@@ -111,7 +108,7 @@ class Vllm(Target):
 
     def notes(self, contents: Contents) -> list[str]:
         notes = [*filter(None, [loading_obstacle(contents.architecture)]), *_ragged_block_notes(contents)]
-        if _has_fp8_experts(contents) and contents.scheme.kv_caches == "fp8":
+        if _has_fp8_experts(contents) and contents.scheme.quantizes_cache:
             notes.append("Under quant_method fp8, vLLM uses the KV scales only if it is given --kv-cache-dtype fp8.")
         if contents.grid.group_size:
             notes.append(
@@ -120,9 +117,9 @@ class Vllm(Target):
             )
         return notes
 
-    def projection_keys(self, contents: Contents, name: str, shape: Shape) -> ProjectionKeys:
-        keys = super().projection_keys(contents, name, shape)
-        if contents.grid.dtype != "fp8":
+    def projection_keys(self, contents: Contents, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
+        keys = super().projection_keys(contents, name, shape, grid)
+        if not grid.format.is_float:
             return replace(keys, codes=f"{name}.weight_packed", unpacked_shape=f"{name}.weight_shape")
         blocks = tuple(math.ceil(size / step) for size, step in zip(shape, _FP8_BLOCK, strict=True))
         keys = replace(keys, scale_shape=blocks)
@@ -134,10 +131,10 @@ class Vllm(Target):
         grid, ignored = contents.grid, list(contents.in_float)
         if _has_fp8_experts(contents):
             settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": grid.block_size}
-            if contents.scheme.kv_caches == "fp8":
+            if contents.scheme.quantizes_cache:
                 settings["kv_cache_scheme"] = "static"  # as AutoFP8 spells it
             return {"quantization_config": settings | {"ignored_layers": ignored, "modules_to_not_convert": ignored}}
-        packed = grid.dtype != "fp8"
+        packed = not grid.format.is_float
         return {"quantization_config": compressed_tensors_config(contents.scheme, grid, ignored, packed=packed)}
 
 

@@ -201,7 +201,7 @@ def _validate_step(step: Step, plan: Plan | None) -> Plan | None:
         describe(open_model(other, options.part(HubOptions)))
     if isinstance(options, CompileOptions) and plan:
         target = plan.output.target
-        if target.compile_obstacle:
+        if target.compiles_itself:
             raise RblnQuantError(f"the {target.layout} layout cannot be compiled here: drop the layout, or this step.")
         architecture = plan.source.architecture
         graph, _ = resolve(options.part(GraphOptions), architecture, scheme=plan.scheme, sdk=SDKS[target.sdk])

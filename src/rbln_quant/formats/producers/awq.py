@@ -1,12 +1,13 @@
 """The GEMM layout of AutoAWQ, which GPTQModel and auto-round also write, and Quark's variant of it."""
 
 from ..checkpoint import Checkpoint
-from ..stored import Field, Module, Storage, expect, group_block
+from ..stored import Field, Module, Storage, expect
 from .base import AUTOAWQ_FILE, AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings
 from .gptq import with_dynamic
 from .quark import EXPORT, pack_method
 from .settings import Keys, lower
 from .shared_keys import PACKED_INTEGERS
+from .storages import group_block
 
 _LAYOUT = ("version", "format", "checkpoint_format")
 _DEFAULTS = {"bits": 4, "group_size": 128}

@@ -1,5 +1,6 @@
 """What a producer's module provides."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,7 +12,18 @@ from .settings import WAY_OUT, Keys, lower, refusal, review, stated
 Settings = dict[str, Any]
 
 GPTQMODEL_FILE, AUTOAWQ_FILE, AUTOROUND_FILE = "quantize_config.json", "quant_config.json", "quantization_config.json"
+_FLOAT_WORDS, _FOUR_BIT_WORDS = ("fp8", "float8", "e4m3", "e5m2"), ("fp4", "int4", "w4")
 _OLD_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+
+
+def _leaves(settings: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value but the cache's, with the key that it stands under."""
+    if not isinstance(settings, dict):
+        yield key, settings
+        return
+    for name, value in settings.items():
+        if "kv" not in name:
+            yield from _leaves(value, name)
 
 
 def _method(settings: Settings) -> Any:
@@ -86,6 +98,14 @@ class Producer:
     def kv_dtype(self) -> str | None:
         """The declared number format of the KV cache."""
         return None
+
+    def seems_fp8(self) -> bool:
+        """From the settings alone, which is enough to rank schemes by. Only the tensors' headers say for certain."""
+        found = {(key, str(value).lower()) for key, value in _leaves(self.settings)}
+        has_four_bits = any(key.endswith("bits") and value == "4" for key, value in found)
+        names = [value for _, value in found]
+        has_floats = ("type", "float") in found or any(word in name for name in names for word in _FLOAT_WORDS)
+        return has_floats and not has_four_bits and not any(word in name for name in names for word in _FOUR_BIT_WORDS)
 
     def kv_before_rope(self) -> bool:
         return False

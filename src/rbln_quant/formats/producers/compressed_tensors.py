@@ -10,23 +10,11 @@ from ...errors import RblnQuantError
 from ...families import Shape
 from ..checkpoint import CONFIG
 from ..header import TensorInfo
-from ..stored import (
-    Field,
-    Inputs,
-    Module,
-    Storage,
-    block_of,
-    byte_storage,
-    contradiction,
-    e2m1_storage,
-    expect,
-    group_block,
-    square_block,
-    with_zero_point,
-)
+from ..stored import Field, Inputs, Module, Storage, contradiction, expect
 from .base import AUTOROUND_FILE, Producer
 from .settings import Keys, lower, refusal, stated
 from .shared_keys import AUTOROUND, RUN_TIME_TRANSFORM
+from .storages import block_of, byte_storage, e2m1_storage, group_block, square_block, with_zero_point
 
 # compressed-tensors 0.3 to 0.21.
 _FORMATS = (

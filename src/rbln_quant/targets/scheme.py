@@ -1,59 +1,16 @@
-"""Number formats, and the quantization settings that optimum-rbln takes."""
+"""A scheme: the quantization settings that optimum-rbln takes."""
 
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
-from typing import Any, Final, Literal, NotRequired, TypedDict
+from typing import Any
 
-from .errors import UsageError, check_choice
+from ..errors import UsageError, check_choice
+from ..quant.formats import FORMATS, NumberFormat
+from ..results import Quantization
 
 WEIGHTS = ("int4", "int8", "fp8")
 ACTIVATIONS = ("fp16", "int8", "fp8")
 KV_CACHES = ("fp16", "fp8")
-
-# The smallest and largest code of each dtype. "fp8" always means float8_e4m3fn.
-CODE_RANGE = {"int4": (-8, 7), "int8": (-128, 127), "fp8": (-448, 448)}
-BITS = {"int4": 4, "int8": 8, "fp8": 8, "fp16": 16}
-
-
-# How a projection gets from the source to the output, as the manifest names it.
-Treatment = Literal["carried", "rescaled", "rounded", "fitted", "float"]
-CARRIED: Final = "carried"  # the same codes
-RESCALED: Final = "rescaled"  # another fp8 format, moved by value
-ROUNDED: Final = "rounded"  # to the nearest level
-FITTED: Final = "fitted"  # by the error-compensating solver
-FLOAT: Final = "float"  # left in float
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The output's weight format. Without a block size or `per_tensor`, each row has one scale."""
-
-    dtype: str
-    per_tensor: bool = False
-    block_size: tuple[int, int] | None = None  # (1, group size), or an fp8 block
-
-    @property
-    def group_size(self) -> int | None:
-        """If each row has a scale of its own for every so many columns."""
-        return self.block_size[1] if self.block_size and self.block_size[0] == 1 else None
-
-    def __str__(self) -> str:
-        if self.block_size is None:
-            return f"{self.dtype} per {'tensor' if self.per_tensor else 'channel'}"
-        rows, columns = self.block_size
-        if rows == 1:
-            return f"{self.dtype} per group of {columns}"
-        return f"{self.dtype} per block of {rows}x{columns}"
-
-
-class Quantization(TypedDict):
-    """The dict that optimum-rbln takes."""
-
-    format: str
-    weights: str
-    activations: str
-    kv_caches: str
-    dynamic: NotRequired[bool]
 
 
 def eight_bit_activations(weights: str) -> str:
@@ -118,11 +75,38 @@ class QuantizationConfig:
         return settings
 
     @property
+    def weight_format(self) -> NumberFormat:
+        return FORMATS[self.weights]
+
+    @property
+    def input_format(self) -> NumberFormat | None:
+        return FORMATS.get(self.activations)
+
+    @property
+    def cache_format(self) -> NumberFormat | None:
+        return FORMATS.get(self.kv_caches)
+
+    @property
+    def float_inputs(self) -> bool:
+        return self.input_format is not None and self.input_format.is_float
+
+    @property
+    def integer_inputs(self) -> bool:
+        return self.input_format is not None and not self.input_format.is_float
+
+    @property
+    def quantizes_cache(self) -> bool:
+        return self.cache_format is not None
+
+    @property
     def static_activations(self) -> bool:
-        return self.activations != "fp16" and not self.dynamic
+        return self.input_format is not None and not self.dynamic
+
+    @property
+    def activation_words(self) -> str:
+        if not self.input_format:
+            return self.activations
+        return f"{'dynamic' if self.dynamic else 'static'} {self.activations}"
 
     def __str__(self) -> str:
-        kind = ""
-        if self.activations != "fp16":
-            kind = "dynamic " if self.dynamic else "static "
-        return f"{self.weights} weights, {kind}{self.activations} activations, {self.kv_caches} KV cache"
+        return f"{self.weights} weights, {self.activation_words} activations, {self.kv_caches} KV cache"
