@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The models are tiny, so processes make better use of the cores than threads do.
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := tests/families tests/data/test_tokenizer.py tests/evaluation/test_logits.py \
-	tests/compiler/test_simulator.py
+	tests/simulator
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 .PHONY: demo test test-newest test-server test-server-pre test-sdks test-install test-accuracy lint benchmark

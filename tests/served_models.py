@@ -11,9 +11,9 @@ from tiny_experts import MIXTURES
 from tiny_models import MODELS, as_exaone
 
 import rbln_quant
-from rbln_quant.compiler.simulator import Simulator
 from rbln_quant.formats.checkpoint import open_checkpoint
-from rbln_quant.runtime.loading import Runnable
+from rbln_quant.runtime.loading import ModelLoader
+from rbln_quant.simulator.simulator import Simulator
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "max_position_embeddings": 2048}
 SIZES |= {"initializer_range": 0.05}
@@ -41,7 +41,7 @@ def serve_lines(text):
 
 
 def simulated(folder, prompt, forced):
-    simulator = Simulator(Runnable.as_stored(open_checkpoint(folder)), length=2048, chunk=128)
+    simulator = Simulator(ModelLoader.as_stored(open_checkpoint(folder)), length=2048, chunk=128)
     return torch.cat([simulator.prefill(prompt), *(simulator.decode([token]) for token in forced)])
 
 

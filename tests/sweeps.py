@@ -6,7 +6,7 @@ import os
 import torch
 
 from rbln_quant.quant.formats import FP8, INT4, INT8
-from rbln_quant.quant.sweep import BLOCK, sweep_plain
+from rbln_quant.quant.solver import BLOCK, sweep_plain
 
 SPREADS = {INT4: 4, INT8: 70, FP8: 200}
 

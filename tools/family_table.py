@@ -9,18 +9,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from rbln_quant.compiler.rules import resolve
 from rbln_quant.errors import RblnQuantError
 from rbln_quant.families import FAMILIES, Architecture, ModelSpec, Relabelling
 from rbln_quant.formats.checkpoint import Checkpoint
 from rbln_quant.formats.describe import Source, describe
 from rbln_quant.formats.header import TensorInfo
 from rbln_quant.formats.repository import Folder
-from rbln_quant.options.groups import GraphOptions, JobOptions
+from rbln_quant.options.groups import JobOptions
 from rbln_quant.planning import Plan
+from rbln_quant.planning.plan import CALIBRATE, CONVERT, QUANTIZE, Preset
 from rbln_quant.planning.planner import make_plan
-from rbln_quant.planning.presets import CALIBRATE, CONVERT, QUANTIZE, Preset
 from rbln_quant.targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, LAYOUTS, REBEL, SDKS
+from rbln_quant.targets.compile_rules import resolve
+from rbln_quant.targets.graph import GraphOptions
 from rbln_quant.targets.scheme import WEIGHTS
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"

@@ -15,13 +15,13 @@ from .api import (
     plan,
     quantize,
     report,
+    selftest,
     verify,
 )
 from .errors import RblnQuantError, SdkError, UsageError
-from .npu_checks import selftest
+from .recipe import run
 from .targets.scheme import QuantizationConfig
 from .version import __version__
-from .workflow import run
 
 if TYPE_CHECKING:
     from .quant.linear import Fp8Linear, Int4Linear, Int8Linear

@@ -224,7 +224,7 @@ class Measures(TypedDict):
     kl_by_source: dict[str, float] | None
 
 
-class Stretch(TypedDict):
+class PositionBucket(TypedDict):
     """Some positions of every window."""
 
     start: int
@@ -244,7 +244,7 @@ class TaskScore(TypedDict):
 
 
 class Scores(Measures):
-    by_position: list[Stretch]
+    by_position: list[PositionBucket]
     images: Measures | None  # on the answers about images
     by_kind: dict[str, Measures]  # for each source of --data
     tasks: dict[str, TaskScore]
@@ -446,12 +446,12 @@ class Placement(TypedDict):
     notes: list[str]
 
 
-class Choice(Placement):
+class SchemeCandidate(Placement):
     quantization: Quantization
     layout: str
 
 
-class Choices(TypedDict):
+class SizingResult(TypedDict):
     source: str
     revision: str | None
     architecture: str
@@ -459,10 +459,10 @@ class Choices(TypedDict):
     max_seq_len: int
     batch_size: int
     available: int  # bytes on each device
-    candidates: list[Choice]  # the most accurate first
+    candidates: list[SchemeCandidate]  # the most accurate first
     unquantized: Placement | None  # None unless the source is a float model that compiles as it is
     not_offered: list[str]  # why other schemes that the NPU has are refused for this model
-    recommended: Choice | None  # None if nothing fits
+    recommended: SchemeCandidate | None  # None if nothing fits
     reason: str
     notes: list[str]
 

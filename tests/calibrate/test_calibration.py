@@ -29,8 +29,8 @@ from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.quant import matmul
 from rbln_quant.quant.formats import FP8, INT8
+from rbln_quant.runtime.block import read_float_block
 from rbln_quant.runtime.ranks import Ranks
-from rbln_quant.runtime.reading import read_float_block
 from rbln_quant.runtime.runner import Runner
 
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {

@@ -10,12 +10,11 @@ from tiny_models import MODELS, tiny
 from tiny_vision import VISION_MODELS, tiny_vision
 
 import rbln_quant
-from rbln_quant.calibrate.cache_harm import watching_attention
-from rbln_quant.calibrate.keys import align_keys
+from rbln_quant.calibrate.kv_cache import align_keys, watching_attention
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
+from rbln_quant.runtime.block import read_float_block
 from rbln_quant.runtime.ranks import Ranks
-from rbln_quant.runtime.reading import read_float_block
 from rbln_quant.runtime.runner import Runner
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rbln_quant.calibrate.moments import weighted_moments
+from rbln_quant.calibrate.solving import weighted_moments
 from rbln_quant.quant import matmul
 from rbln_quant.runtime.ranks import Ranks
 

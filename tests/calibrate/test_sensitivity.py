@@ -14,8 +14,8 @@ from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import JobOptions
 from rbln_quant.planning import QUANTIZE, make_plan
+from rbln_quant.runtime.block import read_planned_block
 from rbln_quant.runtime.ranks import Ranks
-from rbln_quant.runtime.reading import read_planned_block
 from rbln_quant.runtime.runner import Runner
 from rbln_quant.runtime.states import States, Store
 

@@ -10,12 +10,12 @@ from sdks import sdk_python
 from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, family_model, random_model, read_json
 
 import rbln_quant
-from rbln_quant.compiler import handoff
-from rbln_quant.compiler.rules import rbln_config, resolve
+from rbln_quant.compiler import compile
 from rbln_quant.families import Architecture
-from rbln_quant.options.groups import GraphOptions
-from rbln_quant.sizing.memory import memory
 from rbln_quant.targets import SDKS
+from rbln_quant.targets.compile_rules import rbln_config, resolve
+from rbln_quant.targets.graph import GraphOptions
+from rbln_quant.targets.memory import memory
 
 SCHEMES = {
     "fp8": {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8"},
@@ -120,7 +120,7 @@ def tracing_compiler(tmp_path_factory, monkeypatch):
 
 
 def test_an_export_is_completed_and_published(tracing_compiler, monkeypatch, source, out, cli):
-    monkeypatch.setattr(handoff, "COMPILED_FILES", "*.trace")
+    monkeypatch.setattr(compile, "COMPILED_FILES", "*.trace")
     edited("ct-w4a16-channel", source)
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [257, 7]}))
     ready = rbln_quant.convert(source, source.with_name("ready"))

@@ -11,7 +11,7 @@ import transformers
 from sdks import sdk_python
 from support import ROOT, relative
 
-from rbln_quant.compiler.sdk.operators import OPERATORS, paged_name, register
+from rbln_quant.sdk.operators import OPERATORS, paged_name, register
 
 ops = register()
 FORMS = list(itertools.product([False, True], repeat=3))

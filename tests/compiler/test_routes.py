@@ -14,11 +14,11 @@ from tiny_vision import VISION_MODELS, random_vision_model, tiny_vision
 
 import rbln_quant
 from rbln_quant.compiler.dry_run import _image_inputs, _sample_image
-from rbln_quant.compiler.rules import rbln_config, resolve
 from rbln_quant.families import Architecture
-from rbln_quant.options.groups import GraphOptions
-from rbln_quant.sizing.memory import memory
 from rbln_quant.targets import SDKS
+from rbln_quant.targets.compile_rules import rbln_config, resolve
+from rbln_quant.targets.graph import GraphOptions
+from rbln_quant.targets.memory import memory
 
 SDK = SDKS["0.12"]
 OWN_LOADER = ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe")

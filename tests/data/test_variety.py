@@ -6,7 +6,7 @@ import random
 import pytest
 from support import CORPUS, ROOT, TEXT
 
-from rbln_quant.data.variety import check_variety
+from rbln_quant.data.calibration_set import check_variety
 
 PROSE = TEXT.read_bytes()
 UNIFORM = {

@@ -13,9 +13,8 @@ from tiny_models import tiny, with_sentence_modules
 from tiny_processors import with_processor
 
 import rbln_quant
-from rbln_quant.evaluation.gates import ratio_failure
+from rbln_quant.evaluation.gates import ratio_failure, score_difference
 from rbln_quant.evaluation.intervals import Ratio
-from rbln_quant.evaluation.pairing import score_difference
 
 MODEL = CORPUS / "base-llama"
 SHORT = ("--reference", MODEL, "--seq-len", 64)

@@ -28,9 +28,9 @@ from rbln_quant.evaluation import task_files
 from rbln_quant.evaluation.tasks import load_tasks, run_tasks
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.options.groups import HubOptions
-from rbln_quant.options.tasks import TaskOptions
-from rbln_quant.runtime.loading import Runnable
-from rbln_quant.workflow.recipe_file import read_recipe
+from rbln_quant.options.scoring import TaskOptions
+from rbln_quant.recipe.file import read_recipe
+from rbln_quant.runtime.loading import ModelLoader
 
 WORDS = ["ash", "elm", "fir", "oak", "yew", "box", "bay", "fig"]
 DATA = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
@@ -75,7 +75,7 @@ def loaded(*tasks, samples=None):
 
 
 def run(tasks, checkpoint):
-    model = Runnable.as_stored(open_checkpoint(checkpoint))
+    model = ModelLoader.as_stored(open_checkpoint(checkpoint))
     return run_tasks(tasks, model, load_tokenizer(model.source), torch.device("cpu"))
 
 
@@ -248,13 +248,13 @@ def test_long_questions_lose_their_start_with_a_warning(folder, llama, source, c
 
 
 def test_the_model_is_freed(folder, llama, monkeypatch):
-    models, load = [], Runnable.load
+    models, load = [], ModelLoader.load
 
     def watched(self, **settings):
         models.append(weakref.ref(model := load(self, **settings)))
         return model
 
-    monkeypatch.setattr(Runnable, "load", watched)
+    monkeypatch.setattr(ModelLoader, "load", watched)
     tasks = loaded(written(folder, WRITING), samples=1)
     gc.disable()
     try:

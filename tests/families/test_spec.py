@@ -7,8 +7,8 @@ from support import CORPUS, float_logits, random_model, relative, token_ids
 from tiny_models import GRANITE
 
 import rbln_quant
-from rbln_quant.families import FAMILIES, Feed
-from rbln_quant.families.text import LLAMA
+from rbln_quant.families import FAMILIES, InputGroup
+from rbln_quant.families.dense import LLAMA
 
 DATA = {"samples": 8, "seq_len": 128}
 
@@ -36,7 +36,7 @@ def test_a_branch_may_have_more_than_an_entry_and_an_exit(tmp_path, monkeypatch)
     def block(config, index):
         spec = LLAMA.block(config, index)
         attention, mlp = spec.branches
-        feeds = (replace(mlp.entry, readers=("mlp.gate_proj",)), Feed.fixed("mlp.up_proj"), mlp.exit)
+        feeds = (replace(mlp.entry, readers=("mlp.gate_proj",)), InputGroup.fixed("mlp.up_proj"), mlp.exit)
         return replace(spec, branches=(attention, replace(mlp, feeds=feeds)))
 
     def errors(name):

@@ -15,7 +15,7 @@ from support import CORPUS, shards
 
 import rbln_quant
 from rbln_quant.formats import decode, disk
-from rbln_quant.formats.writer import ShardWriter
+from rbln_quant.output.writer import ShardWriter
 
 
 @pytest.fixture(params=["direct", "unsupported"])

@@ -18,7 +18,7 @@ import rbln_quant
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.formats.plausibility import check_plausible
-from rbln_quant.runtime.loading import Runnable
+from rbln_quant.runtime.loading import ModelLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -228,7 +228,7 @@ def test_a_quantized_tower_is_decoded(producer, family, source, out):
     assert "Implausible" not in notes(out)
     if producer != "modelopt":  # whose gains are folded
         assert relative(weight(written, DOWN), meant[DOWN]) < 0.02
-    simulated = Runnable.as_stored(open_checkpoint(source)).load()
+    simulated = ModelLoader.as_stored(open_checkpoint(source)).load()
     assert torch.equal(simulated.get_submodule(tower).weight, written[f"{tower}.weight"])
 
 
@@ -304,7 +304,7 @@ def adapted(family, folder, spelling="new", **settings):
 @torch.no_grad()
 def test_an_adapter_is_merged_into_the_decoder_and_the_tower(family, spelling, settings, tmp_path):
     expected = adapted(family, tmp_path, spelling, **settings)(**image_inputs(family)).logits
-    merged = Runnable.as_stored(open_checkpoint(tiny_vision(family), adapter=tmp_path)).load(attention="eager")
+    merged = ModelLoader.as_stored(open_checkpoint(tiny_vision(family), adapter=tmp_path)).load(attention="eager")
     assert relative(merged(**image_inputs(family)).logits, expected) < 1e-4
     assert relative(loaded(family)(**image_inputs(family)).logits, expected) > 0.01
 

@@ -12,7 +12,7 @@ import torch
 
 if "rbln_quant_sdk" not in sys.modules:  # as launch.py loads it
     sys.modules["rbln_quant_sdk"] = types.ModuleType("rbln_quant_sdk")
-    sys.modules["rbln_quant_sdk"].__path__ = [str(Path(__file__).parents[2] / "src/rbln_quant/compiler/sdk")]
+    sys.modules["rbln_quant_sdk"].__path__ = [str(Path(__file__).parents[2] / "src/rbln_quant/sdk")]
 stand_in = importlib.import_module("rbln_quant_sdk.stand_in")
 operators = importlib.import_module("rbln_quant_sdk.operators")
 operators.register(operators.VENDOR_NAMESPACE)

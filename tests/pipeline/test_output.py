@@ -15,7 +15,7 @@ from support import CORPUS, SMALL, TEXT, contents, edited, family_model, process
 
 import rbln_quant
 from rbln_quant.calibrate import calibration
-from rbln_quant.formats.staging import Staging
+from rbln_quant.output.staging import Staging
 from rbln_quant.pipeline import run
 from rbln_quant.runtime.states import Store
 

@@ -11,7 +11,8 @@ import torch
 from compressed_tensors.compressors import pack_to_int32
 from support import ROOT, same_bytes
 
-from rbln_quant.quant import packing, rounding
+from rbln_quant.quant import rounding
+from rbln_quant.quant import weight as packing
 from rbln_quant.quant.formats import FP8, INT4, INT8
 from rbln_quant.quant.weight import QuantizedWeight, widen
 

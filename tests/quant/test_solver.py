@@ -6,10 +6,9 @@ import pytest
 import torch
 from support import relative
 
-from rbln_quant.quant.factor import ridge_fit
 from rbln_quant.quant.formats import INT4
 from rbln_quant.quant.rounding import round_groups_clipped, round_rows_clipped
-from rbln_quant.quant.solver import Solver
+from rbln_quant.quant.solver import Solver, ridge_fit
 from rbln_quant.quant.two_sided import Sensitivity, solve_two_sided
 
 

@@ -10,7 +10,7 @@ import pytest
 import sweeps
 import torch
 
-from rbln_quant.quant.sweep import BLOCK, sweep
+from rbln_quant.quant.solver import BLOCK, sweep
 
 # The Makefile puts Triton here, off the path, so that every other test runs as a CPU install does.
 TRITON = str(Path(sys.prefix) / "triton")

@@ -10,13 +10,13 @@ from support import TEXT, random_model, relative, token_ids
 from tiny_models import outputs
 
 from rbln_quant import RblnQuantError
-from rbln_quant.compiler import simulator
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.runtime import attention
 from rbln_quant.runtime.attention import CAPPED
-from rbln_quant.runtime.reading import read_float_block
+from rbln_quant.runtime.block import read_float_block
 from rbln_quant.runtime.runner import Runner
+from rbln_quant.simulator import simulator
 
 
 @pytest.mark.parametrize("window", [1, 24, 256, 300, 4000])

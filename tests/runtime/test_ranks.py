@@ -12,8 +12,7 @@ import warm
 from support import CORPUS, TEXT, command, contents, random_model
 
 import rbln_quant
-from rbln_quant.runtime.heartbeat import LOST
-from rbln_quant.runtime.ranks import local_device
+from rbln_quant.runtime.ranks import LOST, local_device
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 MAIN = ("-m", "rbln_quant")

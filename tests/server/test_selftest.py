@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import ATOM, REBEL, read_json
 
-from rbln_quant.npu_checks import claims
+from rbln_quant.compiler import claims
 
 FAULTS = {
     "int4 stops at -7": "int4_range",

@@ -23,9 +23,9 @@ from support import (
 )
 
 import rbln_quant
-from rbln_quant.compiler.simulator import Simulator
 from rbln_quant.formats.checkpoint import open_checkpoint
-from rbln_quant.runtime.loading import Runnable
+from rbln_quant.runtime.loading import ModelLoader
+from rbln_quant.simulator.simulator import Simulator
 
 UP = LAYER + "mlp.up_proj"
 
@@ -63,7 +63,7 @@ def test_transformers_matches_the_simulator(family, options, bound, out):
     rbln_quant.quantize(family_model(family), out, **options, **SMALL)
     assert group(out).num_bits == int(options["weights"][-1])
     assert bool(declared(out).kv_cache_scheme) == ("kv_cache" in options)
-    simulator, errors = Simulator(Runnable.as_stored(open_checkpoint(out)), length=64, chunk=16), []
+    simulator, errors = Simulator(ModelLoader.as_stored(open_checkpoint(out)), length=64, chunk=16), []
     prompts = token_ids(batch=3)
     for ids, theirs in zip(prompts, transformers_logits(out, prompts), strict=True):
         errors.append(relative(theirs, simulator.prefill(ids.tolist(), every_position=True)))

@@ -11,7 +11,7 @@ import rbln_quant
 from rbln_quant.families import Architecture
 from rbln_quant.quant.formats import INT8, Grid
 from rbln_quant.targets import Contents
-from rbln_quant.targets.native_sizes import paging
+from rbln_quant.targets.native import paging
 from rbln_quant.targets.scheme import QuantizationConfig
 
 

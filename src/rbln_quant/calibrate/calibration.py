@@ -11,20 +11,26 @@ from torch import Tensor
 from ..data.windows import Samples
 from ..planning import Plan
 from ..planning.steps import BalanceColumns, RotateResidual, RotateValues
-from ..quant.factor import ridge_fit
 from ..quant.matmul import bf16_products
-from ..runtime.block import Block
+from ..quant.solver import ridge_fit
+from ..runtime.block import Block, read_final_norm, read_planned_block
 from ..runtime.ranks import Ranks
-from ..runtime.reading import read_final_norm, read_planned_block
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
 from .experts import counting_tokens
 from .fitting import Fitter
-from .moments import weighted_moments
-from .normal_scales import keep_scales_normal
 from .observers import measuring_cache, measuring_inputs
 from .sensitivity import Gradients
-from .transforms import OuterMaps, balance_columns, head_rotation, random_rotation, rotate_residual, rotate_values
+from .solving import weighted_moments
+from .transforms import (
+    OuterMaps,
+    balance_columns,
+    head_rotation,
+    keep_scales_normal,
+    random_rotation,
+    rotate_residual,
+    rotate_values,
+)
 
 
 class Calibration:
@@ -98,7 +104,7 @@ class Calibration:
             with self._precision():
                 self._measure(block)
         if self._plan.method.measure_input_scales:
-            for feed in self._plan.folded_feeds(block.spec):
+            for feed in self._plan.folded_groups(block.spec):
                 keep_scales_normal(block, feed)
 
     def _precision(self) -> AbstractContextManager[None]:

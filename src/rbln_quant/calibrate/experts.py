@@ -8,20 +8,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..families import Branch, Feed
+from ..families import Branch, InputGroup
 from ..planning import Plan
 from ..quant.matmul import product
 from ..quant.solver import work_values
 from ..runtime.block import Block
 from ..runtime.experts import Experts, Routes
-from ..runtime.hooks import inputs_of, watching_input
-from ..runtime.modules import fill_experts, linear_module, set_weight
+from ..runtime.model import fill_experts, linear_module, set_weight
 from ..runtime.ranks import Ranks
+from ..runtime.runner import inputs_of, watching_input
 from ..runtime.states import States, Store
 from ..runtime.weights import StoredWeight
 from .inputs import InputRounding, choose_input_rounding
-from .moments import Moments, weighted_moments
-from .solving import FeedSolver
+from .solving import GroupSolver, Moments, weighted_moments
 
 _CHUNK_TOKENS = 2048  # an expert's tokens from several batches are put together, up to about this many
 
@@ -30,8 +29,8 @@ _CHUNK_TOKENS = 2048  # an expert's tokens from several batches are put together
 class _Mlp:
     """An expert and what it is fitted on, in chunks of [1, tokens, channels]."""
 
-    entry: Feed
-    exit: Feed
+    entry: InputGroup
+    exit: InputGroup
     ours: States
     theirs: States  # the float model's inputs at the same positions
     weights: list[Tensor]  # the root of each token's weight
@@ -97,7 +96,7 @@ class ExpertFitter:
     block: Block
     module: nn.Module
     forward: Callable[[int], Tensor]  # the block on a batch of the quantized stream
-    solver: FeedSolver
+    solver: GroupSolver
 
     def fit(self, branch: Branch, float_inputs: States) -> None:
         """`float_inputs` are the experts' inputs in the float model. They are used up."""
@@ -130,7 +129,7 @@ class ExpertFitter:
             routes.append(Routes.of(choices, shares, len(experts.routed)))
         return inputs, routes
 
-    def _fit_shared(self, entry: Feed, exit: Feed, inputs: States, float_inputs: States) -> None:
+    def _fit_shared(self, entry: InputGroup, exit: InputGroup, inputs: States, float_inputs: States) -> None:
         lengths = [shape[1] for shape in inputs.shapes]
         weights = [torch.ones(1, length, 1, device=self.store.device) for length in lengths]
         count = int(self.ranks.sum(torch.tensor([sum(lengths)])))
@@ -148,8 +147,8 @@ class ExpertFitter:
             mlps = []
             for number, (gate, up, down) in list(enumerate(experts.routed))[first : first + size]:
                 mlp = _Mlp(
-                    entry=Feed(experts.norm, (gate, up), through="norm"),
-                    exit=Feed(up, (down,), through="rows"),
+                    entry=InputGroup(experts.norm, (gate, up), through="norm"),
+                    exit=InputGroup(up, (down,), through="rows"),
                     ours=States(self.store, _routed_chunks(inputs, routes, number)),
                     theirs=States(self.store, _routed_chunks(float_inputs, routes, number)),
                     weights=[
@@ -196,7 +195,7 @@ class ExpertFitter:
             projection.weight = values
         return values
 
-    def _inner(self, entry: Feed) -> Callable[[Tensor], Tensor]:
+    def _inner(self, entry: InputGroup) -> Callable[[Tensor], Tensor]:
         """From an MLP's input to its down projection's."""
         assert self.block.spec.experts
         experts = self.module.get_submodule(self.block.spec.experts.module)
@@ -204,5 +203,5 @@ class ExpertFitter:
         gate, up = map(self._floats, entry.readers)
         return lambda x: experts.gating(product(x, gate), product(x, up))
 
-    def _input_rounding(self, feed: Feed, inputs: States) -> InputRounding:
+    def _input_rounding(self, feed: InputGroup, inputs: States) -> InputRounding:
         return choose_input_rounding(self.plan, self.block, feed, inputs=inputs, ranks=self.ranks)

@@ -16,23 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from ..data.windows import spread
-from ..families import Branch, Feed
+from ..families import Branch, InputGroup
 from ..planning import Plan
 from ..planning.steps import Solve
 from ..runtime.block import Block
-from ..runtime.hooks import input_of, replaying, watching_input, watching_output
-from ..runtime.modules import linear_module, set_tensors
+from ..runtime.model import linear_module, set_tensors
 from ..runtime.ranks import Ranks
-from ..runtime.runner import Runner
+from ..runtime.runner import Runner, input_of, replaying, watching_input, watching_output
 from ..runtime.states import States, Store
-from .cache_harm import watching_attention
 from .experts import ExpertFitter, watching_experts
 from .inputs import choose_input_rounding
-from .keys import align_keys
-from .moments import weighted_moments
+from .kv_cache import align_keys, watching_attention
 from .observers import measuring_cache
 from .sensitivity import Gradients
-from .solving import FeedSolver
+from .solving import GroupSolver, weighted_moments
 
 _MASSIVE = 4  # a token counts for less once its energy is this many times its sequence's median
 _KEY_BATCHES = 4  # on which the keys are aligned
@@ -64,7 +61,7 @@ def _keep(states: States, shape: tuple[int, ...], values: Tensor) -> None:
     states.append(_by_sequence(values, shape))
 
 
-def _stream_reader(entry: Feed) -> str:
+def _stream_reader(entry: InputGroup) -> str:
     return entry.source or entry.readers[0]
 
 
@@ -75,7 +72,7 @@ class _Pass:
     block: Block
     module: nn.Module
     finished: list[_Trace]
-    solver: FeedSolver
+    solver: GroupSolver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +93,7 @@ class Fitter:
             align_keys(block, self._queries_and_keys(block), self.ranks)
         module = self.runner.build(block)
         sensitivities = self.gradients.sensitivities(block, module, self.floats) if self.gradients else {}
-        solver = FeedSolver(
+        solver = GroupSolver(
             plan=self.plan, settings=self.settings, ranks=self.ranks, block=block, sensitivities=sensitivities
         )
         work = _Pass(block, module, finished=[], solver=solver)
@@ -205,7 +202,7 @@ class Fitter:
             trace.exit_weights.append(self._token_weights(streams[0]))
         return result
 
-    def _fit_entry(self, work: _Pass, trace: _Trace, feed: Feed) -> None:
+    def _fit_entry(self, work: _Pass, trace: _Trace, feed: InputGroup) -> None:
         block, branch = work.block, trace.branch
         inputs, weights = States(self.store), []
         for batch, shape in enumerate(self.quantized.shapes):
@@ -221,14 +218,14 @@ class Fitter:
                 trace.targets[batch] = trace.targets[batch] - stream / branch.multiplier
         self._fit_readers(work, feed, inputs=inputs, float_inputs=trace.float_inputs, weights=weights)
 
-    def _fit_inner(self, work: _Pass, feed: Feed, float_inputs: States, weights: list[Tensor]) -> None:
+    def _fit_inner(self, work: _Pass, feed: InputGroup, float_inputs: States, weights: list[Tensor]) -> None:
         inputs = States(
             self.store, (self._input_of(work, feed.readers[0], batch) for batch in range(len(self.quantized)))
         )
         self._fit_readers(work, feed, inputs=inputs, float_inputs=float_inputs, weights=weights)
 
     def _fit_readers(
-        self, work: _Pass, feed: Feed, *, inputs: States, float_inputs: States, weights: list[Tensor]
+        self, work: _Pass, feed: InputGroup, *, inputs: States, float_inputs: States, weights: list[Tensor]
     ) -> None:
         """They undo the error in their inputs, which are used up."""
         block = work.block

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..families import Feed
+from ..families import InputGroup
 from ..planning import Plan
 from ..quant.formats import FP8, NumberFormat
 from ..quant.rounding import fake_quantize, fake_quantize_per_token
@@ -42,7 +42,7 @@ class InputRounding:
             yield rounded, self.scaled(wanted) - rounded, weight
 
 
-def choose_input_rounding(plan: Plan, block: Block, feed: Feed, *, inputs: States, ranks: Ranks) -> InputRounding:
+def choose_input_rounding(plan: Plan, block: Block, feed: InputGroup, *, inputs: States, ranks: Ranks) -> InputRounding:
     """The gains are folded into the block, and its readers get the scale. `inputs` are from before the gains."""
     format = plan.scheme.input_format
     if format is None or block.projections[feed.readers[0]].grid is None:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RblnQuantError
-from ..families import Feed
+from ..families import InputGroup
 from ..planning.steps import MeasureCacheScales, MeasureInputScales
 from ..quant.formats import FP8, NumberFormat
 from ..quant.rounding import fake_quantize_plain
 from ..results import Range, significant
 from ..runtime.block import Block
-from ..runtime.hooks import watching_input
 from ..runtime.ranks import Ranks
-from .cache_harm import attention_harm, mean_harm, watching_attention
+from ..runtime.runner import watching_input
+from .kv_cache import attention_harm, mean_harm, watching_attention
 
 PERCENTILE = 0.99999
 
@@ -70,12 +70,12 @@ class Observer:
 
 
 def input_observer(
-    step: MeasureInputScales, block: Block, feed: Feed, *, format: NumberFormat, device: torch.device
+    step: MeasureInputScales, block: Block, feed: InputGroup, *, format: NumberFormat, device: torch.device
 ) -> Observer:
     return Observer(f"the input of {block.full_name(feed.readers[0])}", format, step.observer, device)
 
 
-def set_input_scale(block: Block, feed: Feed, scale: float, seen: Range) -> None:
+def set_input_scale(block: Block, feed: InputGroup, scale: float, seen: Range) -> None:
     for name in feed.readers:
         block.projections[name].input_scale = scale
         block.projections[name].input_range = seen

@@ -17,11 +17,9 @@ from ..planning.steps import WeighOutputs
 from ..progress import track
 from ..quant.matmul import product
 from ..quant.two_sided import Sensitivity
-from ..runtime.block import Block
-from ..runtime.hooks import input_of, watching_output
+from ..runtime.block import Block, read_planned_block
 from ..runtime.ranks import Ranks
-from ..runtime.reading import read_planned_block
-from ..runtime.runner import Inputs, Runner
+from ..runtime.runner import Inputs, Runner, input_of, watching_output
 from ..runtime.states import States, Store
 
 _DAMPING, _SCARCITY_DAMPING = 0.1, 3.0  # always, and for each output of a block per token

@@ -1,25 +1,55 @@
-"""From the moments of a feed's inputs to its readers' codes and scales."""
+"""From sums over the tokens that reach a group of linears to their codes and scales."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..families import Feed
+from ..families import InputGroup
 from ..planning import Plan
 from ..planning.steps import Solve
-from ..quant.factor import ridge_fit
 from ..quant.formats import Grid
+from ..quant.matmul import add_inner_products, add_upper_strips
 from ..quant.rounding import block_scales, code_dtype
-from ..quant.solver import Solver
+from ..quant.solver import Solver, ridge_fit
 from ..quant.two_sided import Sensitivity, solve_two_sided
 from ..quant.weight import QuantizedWeight, from_codes
 from ..results import significant
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
-from .moments import Moments
+
+_STRIPS, _THINNEST_STRIP = 16, 192
+
+
+class Moments(NamedTuple):
+    hessian: Tensor  # x'x
+    cross: Tensor  # y'x
+
+
+def _strips(x: Tensor) -> list[slice]:
+    """x'x is symmetric, so a CPU sums only its upper half, strip by strip. A GPU is quicker with one product."""
+    size = x.shape[-1]
+    step = max(_THINNEST_STRIP, size // _STRIPS) if x.is_cpu else size
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def weighted_moments(batches: Iterable[tuple[Tensor, Tensor, Tensor]], ranks: Ranks) -> Moments:
+    """Over every rank's batches of (x, y, root of each token's weight), each [B, T, channels]."""
+    sums = None
+    for x, y, weights in batches:
+        size = x.shape[-1]
+        sums = sums or Moments(x.new_zeros(size, size), x.new_zeros(y.shape[-1], size))
+        x, y = ((values * weights).flatten(0, 1) for values in (x, y))
+        add_upper_strips(sums.hessian, x, _strips(x))
+        add_inner_products(sums.cross, y, x)
+    assert sums
+    for strip in _strips(sums.hessian):
+        sums.hessian[strip.stop :, strip] = sums.hessian[strip, strip.stop :].T
+    return Moments(ranks.sum(sums.hessian), ranks.sum(sums.cross))
+
 
 # Damping that is added for each input channel per token. With no tokens at all, the solver rounds to the nearest.
 _SCARCITY_DAMPING = 0.1
@@ -31,7 +61,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeedSolver:
+class GroupSolver:
     plan: Plan
     settings: Solve
     ranks: Ranks
@@ -39,7 +69,7 @@ class FeedSolver:
     sensitivities: dict[str, Sensitivity]  # by linear, where known; they are used up
 
     def solve(
-        self, feeds: Sequence[Feed], moments: Sequence[Moments], tokens: Sequence[int], *, are_exits: bool = False
+        self, feeds: Sequence[InputGroup], moments: Sequence[Moments], tokens: Sequence[int], *, are_exits: bool = False
     ) -> None:
         """Feeds of one shape, together. The fewer a feed's tokens, the more damping, and the less it is refitted.
 
@@ -68,7 +98,7 @@ class FeedSolver:
                 reader.error, reader.damping = errors[number], boosted[number] or None
 
     def _refitted(
-        self, feeds: Sequence[Feed], *, hessians: Tensor, crosses: Tensor, tokens: Tensor, are_exits: bool
+        self, feeds: Sequence[InputGroup], *, hessians: Tensor, crosses: Tensor, tokens: Tensor, are_exits: bool
     ) -> Tensor:
         """Each feed's readers' weights, one below the other."""
         block, refit, first = self.block, self.plan.method.refit, feeds[0]

@@ -1,4 +1,8 @@
-"""Changes of basis that leave a float block's function as it is, and make its weights easier to round."""
+"""Changes of basis that leave a block's function as it is, and make it easier to round and to store.
+
+fp8 is a floating format, so a power of two can move between codes and their scale at the cost of the smallest codes
+alone. Integers leave no such choice.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..families import Feed
+from ..families import InputGroup
+from ..quant.formats import FP8
+from ..quant.rounding import to_codes
+from ..quant.weight import QuantizedWeight, widen
+from ..results import CARRIED, significant
 from ..runtime.block import Block
 
 _GAIN_LIMIT = 1e3
@@ -63,7 +71,7 @@ def rotate_values(block: Block, rotation: Tensor) -> None:
             block.vectors[bias] = (block.vectors[bias].view(-1, size) @ rotation.cpu().T).flatten()
 
 
-def _foldable(energy: Tensor, block: Block, feed: Feed) -> Tensor:
+def _foldable(energy: Tensor, block: Block, feed: InputGroup) -> Tensor:
     """Average a per-channel quantity over the query heads that share a value head, as they must share its gains."""
     attention = block.spec.attention
     if feed.through != "values" or attention is None:
@@ -79,7 +87,7 @@ def centred(gain: Tensor) -> Tensor:
     return (gain / middle).where(known, 1).clamp(1 / _GAIN_LIMIT, _GAIN_LIMIT)
 
 
-def balance_columns(block: Block, feed: Feed) -> None:
+def balance_columns(block: Block, feed: InputGroup) -> None:
     """With one scale per row, every column should use the same share of its range."""
     weight = torch.cat([block.floats(name) for name in feed.readers])
     gain = weight.new_ones(weight.shape[1])
@@ -87,3 +95,32 @@ def balance_columns(block: Block, feed: Feed) -> None:
         energy = F.normalize(weight / gain, dim=1).square_().mean(0)
         gain = centred(gain * _foldable(energy, block, feed).sqrt())
     block.rescale(feed, gain)
+
+
+SMALLEST_NORMAL = 2.0**-14
+_MOST_FOR_WEIGHTS = 2.0**9  # a row's peak is then still near 1, six octaves above fp8's own subnormals
+_MOST_FOR_INPUTS = 2.0**6  # inputs have outliers, so less of their range is free
+
+
+def keep_scales_normal(block: Block, feed: InputGroup) -> None:
+    """Call before the feed's measured input scale is folded. Codes that were carried over stay as they are."""
+    readers = [block.projections[name] for name in feed.readers]
+    input_scale = readers[0].input_scale
+    if readers[0].grid is None or not readers[0].grid.format.is_float or input_scale is None:
+        return
+    shortfall = 1.0
+    for reader in readers:
+        assert isinstance(reader.weight, QuantizedWeight)
+        codes, scale = reader.weight.codes, reader.weight.scale
+        missing = torch.exp2(torch.log2(SMALLEST_NORMAL / (scale * input_scale)).ceil()).clamp(min=1)
+        shift = missing.clamp(max=1 if reader.treatment == CARRIED else _MOST_FOR_WEIGHTS)
+        if shift.max() > 1:
+            reader.weight = QuantizedWeight(to_codes(widen(codes) / shift, FP8), scale * shift)
+        in_use = (widen(codes) != 0).any(1, keepdim=True)
+        shortfall = max(shortfall, float((missing / shift).where(in_use, 1).max()))
+    if shortfall == 1 or math.isnan(shortfall):
+        return
+    for reader in readers:
+        reader.input_scale = input_scale * min(shortfall, _MOST_FOR_INPUTS)
+        if reader.input_range:
+            reader.input_range["limit"] = significant(reader.input_scale * FP8.high)

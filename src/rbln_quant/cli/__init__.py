@@ -6,27 +6,27 @@ import gc
 import click
 
 from ..version import __version__
-from . import checking, choosing, running, verifying, writing
+from . import commands
 from .terminal import Commands
 
 
 @click.group(
     cls=Commands,
     commands=[
-        choosing.plan,
-        checking.inspect,
-        writing.convert,
-        writing.quantize,
-        writing.calibrate,
-        checking.evaluate,
-        checking.compare,
-        checking.generate,
-        running.compile,
-        verifying.verify,
-        verifying.selftest,
-        checking.report,
-        running.run,
-        running.completion,
+        commands.plan,
+        commands.inspect,
+        commands.convert,
+        commands.quantize,
+        commands.calibrate,
+        commands.evaluate,
+        commands.compare,
+        commands.generate,
+        commands.compile,
+        commands.verify,
+        commands.selftest,
+        commands.report,
+        commands.run,
+        commands.completion,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from ..api.command import OPTIONS_OF
-from ..options.declaration import Declared, as_tuple, declared, flag
+from ..declaration import OPTIONS_OF, Declared, as_tuple, declared, flag
 
 
 def json_flag() -> click.Option:

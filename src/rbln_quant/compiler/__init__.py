@@ -1,1 +1,1 @@
-"""The compile stage: option checks, the simulator, and the hand-off to the SDK."""
+"""The hand-off to the SDK, its dry run, and `selftest`."""

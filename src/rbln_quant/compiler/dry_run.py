@@ -13,12 +13,12 @@ from ..errors import RblnQuantError
 from ..families import Architecture
 from ..families.sample_image import Pixels, SampleImage
 from ..formats.checkpoint import Checkpoint
-from ..options.groups import FLASH, GraphOptions
 from ..results import Settings
-from ..runtime.loading import Runnable
+from ..runtime.loading import ModelLoader
+from ..simulator.simulator import Simulator
 from ..targets import Optimum
+from ..targets.graph import FLASH, GraphOptions
 from .interpreter import Export, Interpreter
-from .simulator import Simulator
 
 _STEPS = 4
 _MOST_SEQUENCES = 4  # more would show nothing new, and each one fills its part of the cache
@@ -134,7 +134,7 @@ def dry_run(
     checkpoint: Checkpoint | None, graph: GraphOptions, *, sdk: Optimum, interpreter: Interpreter, export: Export
 ) -> Findings:
     """`checkpoint` is None for a model that the simulator cannot run."""
-    runnable, findings = Runnable.as_stored(checkpoint) if checkpoint else None, Findings()
+    runnable, findings = ModelLoader.as_stored(checkpoint) if checkpoint else None, Findings()
     prompts, image = Rows(), None
     if runnable:
         architecture = runnable.source.architecture

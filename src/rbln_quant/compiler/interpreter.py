@@ -1,4 +1,4 @@
-"""Run a task of `compiler.sdk` in the SDK's own Python, which need not have this package."""
+"""Run a task of `sdk` in the SDK's own Python, which need not have this package."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from ..errors import SdkError
 from ..formats.files import local_path
 from ..results import Settings
 
-_LAUNCHER = Path(__file__).parent / "sdk" / "launch.py"
+_LAUNCHER = Path(__file__).parents[1] / "sdk" / "launch.py"
 HOW_TO_GET = (
     "Install optimum-rbln and rebel-compiler as https://docs.rbln.ai describes (the compiler needs an RBLN portal "
     "account), or point --sdk-python at a Python that has them."

@@ -1,6 +1,8 @@
-"""The sequences that are calibrated on: how many, and which of each source of data."""
+"""The sequences that are calibrated on: how many, which of each source, and whether they are varied enough."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +14,54 @@ from ..results import BUILT_IN, MIXED_WITH
 from .builtin import calibration_records, picture_chats
 from .chats import UnusableChat
 from .columns import Record
-from .encoding import Encoder
-from .locating import Located, locate
-from .processor import ImageEncoder
+from .processor import ImageEncoder, ImageSample
 from .readers import SMALL
-from .records import CHARACTERS_PER_TOKEN, held_records, text_length
+from .sources import CHARACTERS_PER_TOKEN, DataSource, load_records, locate, text_length
 from .tokenizer import load_tokenizer, opening
-from .variety import check_variety
-from .windows import Samples, cut, spread, within_budget
+from .windows import Encoder, Samples, cut, spread, within_budget
+
+_PHRASE = 8  # tokens: long enough that even single bytes seldom repeat by chance
+_FEWEST_PHRASES = 48  # fewer say nothing about the text
+# With fewer different phrases than the key, the average one may come no more often than the value.
+# Text with more than the last key passes, as chats that share a long system prompt do.
+_MOST_REPEATS = {400: 5, 2048: 20}
+_FEW_TOKENS, _THEIR_SHARE = 3, 0.9
+
+
+def _sameness(sequences: list[list[int]]) -> str | None:
+    phrases, total = set[tuple[int, ...]](), 0
+    for ids in sequences:
+        for start in range(len(ids) - _PHRASE + 1):
+            total += 1
+            if len(phrases) < max(_MOST_REPEATS):
+                phrases.add(tuple(ids[start : start + _PHRASE]))
+    needed = max(min(enough, total / repeats) for enough, repeats in _MOST_REPEATS.items())
+    if total >= _FEWEST_PHRASES and len(phrases) < needed:
+        return f"of its {total} runs of {_PHRASE} tokens, only {len(phrases)} differ"
+    counts = Counter(token for ids in sequences for token in ids[1:])  # without any BOS
+    commonest = counts.most_common(_FEW_TOKENS)
+    share = sum(count for _, count in commonest) / max(1, counts.total())
+    if counts.total() >= _FEWEST_PHRASES // 2 and share > _THEIR_SHARE:
+        return f"{share:.0%} of it is made of no more than {_FEW_TOKENS} different tokens"
+    return None
+
+
+def _repetition(pictured: Sequence[ImageSample]) -> str | None:
+    """The same question about many images is varied enough."""
+    different = len({sequence.digest() for sequence in pictured})
+    if len(pictured) > min(_MOST_REPEATS.values()) * different:
+        return f"of its {len(pictured)} chats with images, only {different} differ"
+    return None
+
+
+def check_variety(sequences: list[list[int]], origin: str, pictured: Sequence[ImageSample] = ()) -> None:
+    """Weights fitted to repeated text reproduce that text, and so report a small error, while they ruin all else."""
+    if cause := _sameness(sequences) or _repetition(pictured):
+        raise RblnQuantError(
+            f"The calibration data ({origin}) is too uniform: {cause}. A model calibrated on it would fail on other "
+            "text. Give varied text with --data, or leave --data out to use the built-in text."
+        )
+
 
 BUILTIN_PICTURES = 16  # for a model that sees images, beside the built-in text
 # By effort: tokens for each input of the widest linear, and the fewest and most samples.
@@ -83,7 +125,7 @@ def _check_ids(records: list[Record], vocabulary: int) -> None:
             raise RblnQuantError(f"{record.where} has token ids outside the model's {vocabulary}. Tokenize it again.")
 
 
-def _pictured_share(chats: int, text_windows: float, count: int) -> int:
+def _image_share(chats: int, text_windows: float, count: int) -> int:
     """How many samples go to chats with images: their share of the data, but some to each kind that it has."""
     if not chats or not text_windows:
         return min(chats, count)
@@ -91,10 +133,10 @@ def _pictured_share(chats: int, text_windows: float, count: int) -> int:
     return min(chats, max(1, min(share, count - 1)))
 
 
-def _candidates(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
+def _candidates(source: Source, located: DataSource | None, *, length: int, count: int) -> Samples:
     """The text sequences to choose from, and the chosen chats with images."""
     origin = located.name if located else BUILT_IN
-    held = held_records(located, length=length, count=count) if located else None
+    held = load_records(located, length=length, count=count) if located else None
     encoder = Encoder(_calibration_tokenizer(source, held.records if held else None), origin, source)
     records = held.records if held else calibration_records(encoder.tokenizer)
     _check_ids(records, source.architecture.vocabulary)
@@ -102,7 +144,7 @@ def _candidates(source: Source, located: Located | None, *, length: int, count: 
     sequences, exhausted = _sequences(texts, encoder, length=length, count=count)
     characters, exhausted = sum(map(text_length, texts)), exhausted and (not held or held.complete)
     text_windows = characters / (length * _USUAL_CHARACTERS_PER_TOKEN) if sequences else 0
-    chosen = spread(chats, _pictured_share(len(chats), text_windows, count))
+    chosen = spread(chats, _image_share(len(chats), text_windows, count))
     encoded = encoder.pictured(chosen, length)
     notes = (located.notes if located else ()) + encoder.notes()
     return Samples(origin, sequences, exhausted=exhausted and len(chosen) == len(chats), notes=notes, pictured=encoded)
@@ -115,7 +157,7 @@ def _too_little(found: Samples, *, length: int, count: int, way_out: str) -> Rbl
     )
 
 
-def _chosen(source: Source, located: Located | None, *, length: int, count: int) -> Samples:
+def _chosen(source: Source, located: DataSource | None, *, length: int, count: int) -> Samples:
     """Evenly spaced sequences, up to a budget of count x length tokens. A chat with images takes one sample."""
     found = _candidates(source, located, length=length, count=count)
     if found.tokens < min(length, _FEWEST_TOKENS):
@@ -134,7 +176,7 @@ def _shares(count: int, among: int) -> list[int]:
     return [count // among + (number < count % among) for number in range(among)]
 
 
-def _mixed(source: Source, data: list[Located | None], *, length: int, count: int) -> Samples:
+def _mixed(source: Source, data: list[DataSource | None], *, length: int, count: int) -> Samples:
     """Equal shares of the budget. What a short source leaves of its own goes to the others."""
     shares = _shares(count, len(data))
     parts = [_chosen(source, each, length=length, count=share) for each, share in zip(data, shares, strict=True)]

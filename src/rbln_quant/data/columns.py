@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import RblnQuantError, some
 from .chats import CHAT_COLUMNS, PAIRS, chat_of, decoded, messages_of, paired_messages, plain
-from .image_chats import column_images
+from .images import column_images
 
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.IGNORECASE)
 KINDS = ("text", "messages", "input_ids")

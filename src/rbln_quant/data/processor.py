@@ -1,11 +1,12 @@
 """Chats and prompts with images, through the model's own processor."""
 
 import copy
+import hashlib
 import inspect
 import itertools
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,29 @@ from torch import Tensor
 
 from ..errors import RblnQuantError
 from ..formats.describe import Source
-from ..formats.output import float_config
+from ..output.layout import float_config
 from .chats import Chat, Message, UnusableChat, parts_of, rendered, text_of, usual_role
-from .image_chats import image_parts
-from .image_files import INSTALL_PILLOW, decoded_image, has_pillow
-from .pictured import Pictured
+from .images import INSTALL_PILLOW, decoded_image, has_pillow, image_parts
 from .tokenizer import added_tokens, opening, output_files
+
+
+@dataclass(frozen=True)
+class ImageSample:
+    """One sequence with images, as the model's processor gives it."""
+
+    ids: Tensor  # [1, T]
+    image: dict[str, Tensor]  # the processor's other outputs that the model takes: pixels, grids, token types
+    answers: Tensor  # [T] bool: the tokens of the assistant's answers, if there are any
+    images: int = 1  # how many it has
+    files: tuple[Path, ...] = ()  # of those that were not embedded in the data
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for name, values in [("ids", self.ids), *sorted(self.image.items())]:
+            digest.update(f"{name} {values.dtype} {list(values.shape)}".encode())
+            digest.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.digest()
+
 
 _SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _MARK = "\x01"  # stands in for an answer, to show where a template puts it
@@ -138,13 +156,13 @@ class ImageEncoder:
             answers[place : place + size] = marked[start : start + size]
         return answers & (torch.tensor(ids) != self.image_id)
 
-    def _pictured(self, output: Any, answers: Tensor, chat: Chat) -> Pictured:
+    def _with_images(self, output: Any, answers: Tensor, chat: Chat) -> ImageSample:
         image = {name: values for name, values in output.items() if name in self.inputs}
         images = [part["image"] for part in image_parts(chat)]
         files = tuple(image for image in images if isinstance(image, Path))
-        return Pictured(output["input_ids"], image, answers, images=len(images), files=files)
+        return ImageSample(output["input_ids"], image, answers, images=len(images), files=files)
 
-    def _question_and_suffix(self, chat: Chat, where: str) -> Pictured:
+    def _question_and_suffix(self, chat: Chat, where: str) -> ImageSample:
         """Such a model takes one exchange, so later ones are left out."""
         asked = list(itertools.takewhile(lambda message: usual_role(message) != "assistant", chat.messages))
         question, answer = Chat(asked), chat.messages[len(asked) : len(asked) + 1]
@@ -152,9 +170,9 @@ class ImageEncoder:
             raise UnusableChat("its first question has no image, and the model takes only one question")
         suffix = {"suffix": _words(answer[0])} if answer else {}
         output = self._processed(self._untemplated(question), question, where, **suffix)
-        return self._pictured(output, output["token_type_ids"][0].bool(), question)
+        return self._with_images(output, output["token_type_ids"][0].bool(), question)
 
-    def _whole(self, chat: Chat, where: str, *, templated: bool, prompting: bool = False) -> Pictured:
+    def _whole(self, chat: Chat, where: str, *, templated: bool, prompting: bool = False) -> ImageSample:
         chat = Chat(self._without_placeholders(chat.messages), self._without_placeholders(chat.tools), chat.settings)
         if self.spec.takes_suffix and not templated:
             return self._question_and_suffix(chat, where)
@@ -168,9 +186,9 @@ class ImageEncoder:
         if (places := text.count(self.processor.image_token)) != count:
             raise UnusableChat(f"the model's chat template makes {places} places for its {count} images")
         output = self._processed(text, chat, where)
-        return self._pictured(output, self._answers(chat, render, output["input_ids"][0].tolist()), chat)
+        return self._with_images(output, self._answers(chat, render, output["input_ids"][0].tolist()), chat)
 
-    def chat(self, chat: Chat, where: str, length: int) -> Pictured:
+    def chat(self, chat: Chat, where: str, length: int) -> ImageSample:
         """Cut `length` tokens into the answer that follows the last image, or at the end of the model's context."""
         whole, context = (
             self._whole(chat, where, templated=bool(self.tokenizer.chat_template)),
@@ -184,7 +202,7 @@ class ImageEncoder:
         types = {name: values[:, :stop] for name, values in whole.image.items() if name.endswith("token_type_ids")}
         return replace(whole, ids=whole.ids[:, :stop], image=whole.image | types, answers=whole.answers[:stop])
 
-    def prompt(self, text: str, images: list[Path], *, templated: bool) -> Pictured:
+    def prompt(self, text: str, images: list[Path], *, templated: bool) -> ImageSample:
         content = [*({"type": "image", "image": Path(image)} for image in images), {"type": "text", "text": text}]
         return self._whole(Chat([{"role": "user", "content": content}]), "--image", templated=templated, prompting=True)
 
@@ -193,7 +211,7 @@ def _words(message: Message) -> str:
     return text_of([part for part in parts_of(message) if not (isinstance(part, dict) and part.get("type") == "image")])
 
 
-def pictured_prompt(source: Source, prompt: str, images: list[Path], *, chat: bool) -> Pictured:
+def prompt_with_images(source: Source, prompt: str, images: list[Path], *, chat: bool) -> ImageSample:
     """The images and then the prompt: as a user's message that awaits its answer, or else as text to continue."""
     encoder, name = ImageEncoder(source), source.checkpoint.folder.name
     if chat and not encoder.tokenizer.chat_template:

@@ -12,10 +12,10 @@ from ..errors import RblnQuantError
 from ..formats.checkpoint import CONFIG
 from ..formats.companions import has_tokenizer
 from ..formats.describe import Source
-from ..formats.manifest import write_json
-from ..formats.output import float_config
+from ..formats.files import write_json
 from ..formats.tokenizer_files import TOKENIZER, write_companions
-from ..formats.turn_ends import end_tokens, stored_generation_settings
+from ..output.layout import float_config
+from ..output.turn_ends import end_tokens, stored_generation_settings
 from ..results import Settings
 from .chats import Chat, UnusableChat, rendered
 

@@ -9,21 +9,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.locating import Located, locate
+from ..data.sources import DataSource, locate
 from ..data.tokenizer import UnreadableTokenizer, added_tokens, load_tokenizer
 from ..data.windows import Samples, scoring_windows
 from ..errors import RblnQuantError
-from ..formats.checksums import file_checksum
 from ..formats.companions import companions_in, is_licence
 from ..formats.describe import Source
-from ..formats.evidence import checksums_of
 from ..formats.repository import Folder
-from ..formats.turn_ends import GENERATION_CONFIG
 from ..notes import Note
 from ..options.groups import DEFAULT_SEQ_LEN, HubOptions, data_sources
 from ..options.scoring import ScoringOptions
+from ..output.checksums import file_checksum
+from ..output.evidence import checksums_of
+from ..output.turn_ends import GENERATION_CONFIG
 from ..runtime.runner import Inputs
-from .tally import UNCOUNTED
+from .metrics import UNCOUNTED
 
 _PASS_TOKENS = 8192  # that go through the blocks together, however many are scored
 
@@ -100,7 +100,7 @@ class ScoredData:
 
 
 def _load_scored(
-    located: Located | None,
+    located: DataSource | None,
     reader: Source,
     tokenizer: Any,
     *,

@@ -10,30 +10,28 @@ import torch
 from ..data.overlap import overlap_warning
 from ..data.tokenizer import load_tokenizer
 from ..data.windows import Samples
+from ..declaration import as_tuple
 from ..errors import RblnQuantError, some
+from ..formats.companions import SentenceModules
 from ..formats.describe import Source
-from ..formats.evidence import checksums_of
 from ..formats.files import local_path
-from ..formats.manifest import read_manifest
 from ..formats.plausibility import check_plausible
-from ..formats.sentence_modules import SentenceModules
 from ..notes import Note
-from ..options.declaration import as_tuple
 from ..options.groups import HubOptions
 from ..options.scoring import ScoringOptions
+from ..output.evidence import checksums_of
+from ..output.manifest import read_manifest
 from ..progress import track
 from ..results import Scores, TaskScore
 from ..runtime.attention import CAPPED
 from ..runtime.device import float32_arithmetic, resolve_device
-from ..runtime.loading import Runnable
+from ..runtime.loading import ModelLoader
 from ..runtime.runner import Runner
 from ..runtime.states import Store
-from .embeddings import cosines
-from .observed import Observed
-from .pairing import score_difference
+from .gates import score_difference
+from .metrics import MetricAccumulator, Observed, by_token, cosines, no_measures, not_finite
 from .samples import Batch, ScoredData, passes
-from .streams import Subject, run_streams
-from .tally import Tally, by_token, no_measures, not_finite
+from .streams import ScoredModel, run_streams
 
 if TYPE_CHECKING:
     from .tasks import Outcome
@@ -152,22 +150,22 @@ def _overlap_notes(model: Source, kinds: list[Samples]) -> list[Note]:
     return [note for note in found if note][:1]
 
 
-def _observer(model: Runnable, reference: Source | None, data: ScoredData, device: torch.device) -> Observed:
-    subject = Subject(model, reference, device)
+def _observer(model: ModelLoader, reference: Source | None, data: ScoredData, device: torch.device) -> Observed:
+    subject = ScoredModel(model, reference, device)
     notes = [*data.reading_notes(model.source), *_overlap_notes(model.source, data.kinds)]
     return Observed(
         subject=subject,
         modules=_pooling(model.source, reference),
-        text=Tally(subject.parts),
-        images=Tally(subject.parts),
-        by_kind={samples.origin: Tally(subject.parts) for samples in data.kinds},
+        text=MetricAccumulator(subject.parts),
+        images=MetricAccumulator(subject.parts),
+        by_kind={samples.origin: MetricAccumulator(subject.parts) for samples in data.kinds},
         notes=notes + [note for samples in data.kinds for note in samples.notes],
     )
 
 
 @float32_arithmetic()
 def score(
-    models: Sequence[Runnable], reference: Source | None, options: ScoringOptions
+    models: Sequence[ModelLoader], reference: Source | None, options: ScoringOptions
 ) -> tuple[list[tuple[Scores, Observed]], dict[str, str]]:
     """The reference runs once, in float32 with its weights decoded exactly, and no activation or KV rounding.
 
@@ -196,7 +194,7 @@ def score(
 
     theirs: dict[str, Outcome] = {}
     if options.tasks:
-        theirs = run_tasks(tasks, Runnable.in_float(reference), tokenizer, device) if reference else {}
+        theirs = run_tasks(tasks, ModelLoader.in_float(reference), tokenizer, device) if reference else {}
         for each, model in zip(observed, models, strict=True):
             each.tasks = run_tasks(tasks, model, tokenizer, device)
     for each in observed:

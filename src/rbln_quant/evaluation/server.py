@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from ..errors import RblnQuantError, UsageError, some
-from ..options.verifying import API_KEY
+from ..options.commands import API_KEY
 from ..results import Answer, Settings, Speed, significant
 
 NEW_TOKENS = 32

@@ -14,9 +14,8 @@ from ..formats.describe import Source
 from ..progress import track
 from ..quant.matmul import product
 from ..results import LayerError, significant
-from ..runtime.block import Block
-from ..runtime.loading import Runnable
-from ..runtime.reading import read_float_block
+from ..runtime.block import Block, read_float_block
+from ..runtime.loading import ModelLoader
 from ..runtime.runner import Inputs, Runner
 from ..runtime.states import States, Store
 from ..runtime.weights import table_reader
@@ -41,7 +40,7 @@ def added(totals: dict[str, float]) -> dict[str, float]:
     return {part: significant(total - before) for part, (before, total) in zip(totals, steps, strict=True)}
 
 
-def _kinds_of_rounding(model: Runnable) -> list[str]:
+def _kinds_of_rounding(model: ModelLoader) -> list[str]:
     kinds = ["weights"]
     if model.scheme and model.scheme.input_format:
         kinds.append("activations")
@@ -72,10 +71,10 @@ def _distances(stream: Stream, reference: Stream, rotation: Tensor | None) -> fl
     return total
 
 
-class Subject:
+class ScoredModel:
     """A model that is scored, and how far its hidden states have been from the reference's."""
 
-    def __init__(self, model: Runnable, reference: Source | None, device: torch.device) -> None:
+    def __init__(self, model: ModelLoader, reference: Source | None, device: torch.device) -> None:
         self.model = model
         self.runner = Runner(model.source, device)
         self.parts = _kinds_of_rounding(model)  # each has those before it too, so the last is the whole checkpoint
@@ -119,7 +118,7 @@ def _advance_parts(parts: dict[str, Stream], block: Block, *, dynamic: bool) -> 
 
 
 def run_streams(
-    subjects: Sequence[Subject], reference: Runner | None, batches: list[Inputs], store: Store
+    subjects: Sequence[ScoredModel], reference: Runner | None, batches: list[Inputs], store: Store
 ) -> tuple[list[dict[str, Stream]], Stream | None]:
     """Every model takes each block in turn, so that the reference's states serve them all."""
     ours = [subject.start(batches, store) for subject in subjects]

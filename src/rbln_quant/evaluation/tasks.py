@@ -1,29 +1,102 @@
-"""Accuracy on tasks of lm-evaluation-harness, with the simulated model answering."""
+"""Accuracy on tasks of lm-evaluation-harness, with the simulated model as its language model."""
 
 import copy
 import gc
 import glob
+import importlib
+import logging
 import math
+import os
+import random
 import statistics
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import huggingface_hub
+import numpy as np
 import torch
+from jinja2 import StrictUndefined
+from jinja2.sandbox import SandboxedEnvironment
 
 from ..data.tokenizer import added_tokens, opening
+from ..declaration import as_tuple
 from ..errors import RblnQuantError, some
-from ..options.declaration import as_tuple
+from ..formats.files import local_path
 from ..options.groups import HubOptions
-from ..options.tasks import TaskOptions
+from ..options.scoring import TaskOptions
 from ..progress import log, track
 from ..results import Settings
 from ..runtime.attention import IMPLEMENTATION
-from ..runtime.loading import Runnable
+from ..runtime.loading import ModelLoader
 from . import task_files
-from .harness import SEED, contained, require_harness
+
+SEED = 1234  # the harness's own default
+_WAY_OUT = "Install the extra for it: pip install '.[tasks]' in a clone of rbln-quant."
+
+
+def require_harness() -> None:
+    try:
+        for module in ("lm_eval.tasks", "lm_eval.models.huggingface"):
+            importlib.import_module(module)
+        import datasets
+    except ImportError as error:
+        raise RblnQuantError(f"--tasks needs lm-evaluation-harness ({error}). {_WAY_OUT}") from None
+    if int(datasets.__version__.split(".")[0]) < 4:
+        raise RblnQuantError(f"datasets {datasets.__version__} can run a data set's own code. {_WAY_OUT}")
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Some tasks shuffle their choices or sample their answers, with the global generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(gpus):
+        random.seed(0)
+        np.random.seed(SEED)
+        torch.manual_seed(SEED)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def contained(hub: HubOptions) -> Iterator[None]:
+    """The harness has no arguments for these settings, so its modules' own are changed for a while."""
+    import datasets
+    import lm_eval.utils
+
+    # In the harness's own environment, a template can reach all of Python.
+    sandbox = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+    sandbox.filters.update(lm_eval.utils.env.filters)
+    settings = [
+        (lm_eval.utils, "env", sandbox),
+        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),  # a request, even for a local file
+    ]
+    if hub.cache_dir:
+        settings.append((datasets.config, "HF_DATASETS_CACHE", local_path(hub.cache_dir)))
+    if hub.local_files_only:
+        settings += [(module, "HF_HUB_OFFLINE", True) for module in (datasets.config, huggingface_hub.constants)]
+
+    with ExitStack() as stack:
+        for setting in settings:
+            stack.enter_context(mock.patch.object(*setting))
+        if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):  # its bars cannot be switched off
+            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
+        # It warns of being given a loaded model, and of each long question, which we count instead.
+        model_log = logging.getLogger("lm_eval.models.huggingface")
+        stack.callback(model_log.setLevel, model_log.level)
+        model_log.setLevel(logging.ERROR)
+        stack.enter_context(redirect_stdout(sys.stderr))
+        stack.enter_context(_seeded())
+        yield
+
 
 _GENERATION = "generate_until"
 _GENERATION_BATCH = 8  # choices are scored one by one, since the harness keeps the logits of every position
@@ -170,7 +243,7 @@ def _warn_of_long_questions(name: str, answers: list[Settings], tokenizer: Any, 
         log.warning("%s do not fit the model's %d positions with their answers, and lose their start.", share, context)
 
 
-def _run(tasks: Tasks, runnable: Runnable, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
+def _run(tasks: Tasks, runnable: ModelLoader, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
     architecture, model_name = runnable.source.architecture, runnable.source.checkpoint.folder.name
     # Ours leaves out a soft cap, as the SDK does, and so does transformers' SDPA.
     attention = "eager" if runnable.scheme is None and architecture.caps_attention else IMPLEMENTATION
@@ -186,7 +259,7 @@ def _run(tasks: Tasks, runnable: Runnable, tokenizer: Any, device: torch.device)
     return outcomes
 
 
-def run_tasks(tasks: Tasks, model: Runnable, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
+def run_tasks(tasks: Tasks, model: ModelLoader, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
     """The whole model is in memory for as long as this takes."""
     architecture, name = model.source.architecture, model.source.checkpoint.folder.name
     if architecture.headless:

@@ -1,9 +1,8 @@
 """What a model is: a spec for each family, and the architecture that a spec and a config.json give."""
 
 from .architecture import Architecture
-from .catalog import FAMILIES
-from .refusals import UnsupportedModelError
-from .spec import Adjustment, AttentionSpec, BlockSpec, Branch, Feed, ModelSpec, Relabelling, Role, Shape
+from .catalog import FAMILIES, UnsupportedModelError
+from .spec import Adjustment, AttentionSpec, BlockSpec, Branch, InputGroup, ModelSpec, Relabelling, Role, Shape
 
 __all__ = [
     "FAMILIES",
@@ -12,7 +11,7 @@ __all__ = [
     "AttentionSpec",
     "BlockSpec",
     "Branch",
-    "Feed",
+    "InputGroup",
     "ModelSpec",
     "Relabelling",
     "Role",

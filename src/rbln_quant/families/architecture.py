@@ -7,10 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..errors import RblnQuantError
-from . import refusals
+from . import catalog
 from .catalog import FAMILIES
-from .config import DecoderConfig, bad_setting
-from .rope import longrope_corrections, rope_contexts, rope_settings, tower_rope_settings
+from .config import DecoderConfig, bad_setting, longrope_corrections, rope_contexts, rope_settings, tower_rope_settings
 from .spec import Adjustment, AttentionSpec, BlockSpec, Equivalent, ModelSpec, Relabelling, Role
 
 # They would run a checkpoint's code, or describe the process that saved it.
@@ -37,7 +36,7 @@ class Architecture:
     ) -> None:
         family = FAMILIES.get(str(config.get("model_type")))
         if family is None:
-            raise refusals.unknown_family(config)
+            raise catalog.unknown_family(config)
         if own_class and isinstance(family, Relabelling):
             family = family.own_spec
         self.source_type = family.model_type
@@ -62,11 +61,11 @@ class Architecture:
         self.config = DecoderConfig({**settings, **self._repairs}, spec.defaults)
         self._rope = rope_settings(self.config)
         if self.config.get("use_bidirectional_attention") not in (None, False, spec.bidirectional):
-            raise refusals.bidirectional(config, "use_bidirectional_attention")
+            raise catalog.bidirectional(config, "use_bidirectional_attention")
         if self.config.get("is_causal") is False:
-            raise refusals.bidirectional(config, "is_causal: false")
-        if obstacle := spec.check(self.config):
-            raise refusals.unsupported_settings(config, obstacle)
+            raise catalog.bidirectional(config, "is_causal: false")
+        if reason := spec.check(self.config):
+            raise catalog.unsupported_settings(config, reason)
 
         self.model_type = spec.model_type
         self.class_name = spec.headless_class if self.headless and spec.headless_class else spec.class_name
@@ -176,9 +175,9 @@ class Architecture:
 
     def check_equivalent(self) -> None:
         """Refuse to run or write a model that its relabelling would change."""
-        if self.relabelling and self._equivalent.obstacle:
-            raise refusals.UnsupportedModelError(
-                f"The SDK cannot quantize {self.relabelling.class_name} itself, and {self._equivalent.obstacle}"
+        if self.relabelling and self._equivalent.reason:
+            raise catalog.UnsupportedModelError(
+                f"The SDK cannot quantize {self.relabelling.class_name} itself, and {self._equivalent.reason}"
             )
 
     def our_name(self, stored: str) -> str:
@@ -261,14 +260,14 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 def _is_headless(config: Mapping[str, Any], family: ModelSpec | Relabelling, saved_headless: bool) -> bool:
     """transformers picks the class by model_type, so a fine-tune's own name for a causal model does no harm."""
-    name = refusals.class_in(config)
+    name = catalog.class_in(config)
     headless_class = family.headless_class if isinstance(family, ModelSpec) else None
     if name is None or name == family.class_name or name.endswith(("ForCausalLM", "LMHeadModel")):
         if saved_headless and not headless_class:
-            raise refusals.unknown_head(config, family)
+            raise catalog.unknown_head(config, family)
         return saved_headless
     if name != headless_class:
-        raise refusals.unknown_head(config, family)
+        raise catalog.unknown_head(config, family)
     return True
 
 
@@ -287,7 +286,7 @@ def _decoder_family(config: Mapping[str, Any], settings: Mapping[str, Any], spec
     known = {decoder.model_type: decoder for decoder in spec.decoders}
     named = str(settings.get("model_type", spec.decoders[0].model_type))
     if named not in known:
-        raise refusals.unsupported_settings(
+        raise catalog.unsupported_settings(
             config, f"its language model is a {named}. Use a model built on {', '.join(known)}."
         )
     return known[named]

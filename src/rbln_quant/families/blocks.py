@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from .config import DecoderConfig, bad_setting
-from .spec import AttentionSpec, BlockSpec, Branch, Feed, LinearSpec, Role
+from .spec import AttentionSpec, BlockSpec, Branch, InputGroup, LinearSpec, Role
 
 ATTENTION = "self_attn"
 QUERY, KEY, VALUE, OUTPUT = (f"{ATTENTION}.{letter}_proj" for letter in "qkvo")
@@ -32,8 +32,8 @@ def switched_biases(config: DecoderConfig) -> tuple[str, ...]:
     return (QUERY, KEY, VALUE, OUTPUT) if config.get("attention_bias") else ()
 
 
-def _entry(norm: str | None, *readers: str) -> Feed:
-    return Feed(norm, readers, through="norm") if norm else Feed.fixed(*readers)
+def _entry(norm: str | None, *readers: str) -> InputGroup:
+    return InputGroup(norm, readers, through="norm") if norm else InputGroup.fixed(*readers)
 
 
 def attention(
@@ -57,7 +57,7 @@ def attention(
     if head_norms:
         norms |= {f"{ATTENTION}.q_norm": config.head_dim, f"{ATTENTION}.k_norm": config.head_dim}
     entry = _entry(norm, QUERY, KEY, VALUE)
-    branch = Branch(ATTENTION, (entry, Feed(VALUE, (OUTPUT,), through="values")), post_norm=post_norm)
+    branch = Branch(ATTENTION, (entry, InputGroup(VALUE, (OUTPUT,), through="values")), post_norm=post_norm)
     cache = AttentionSpec(
         module=ATTENTION,
         heads=config.heads,
@@ -83,5 +83,5 @@ def gated_mlp(
 ) -> BlockSpec:
     linears = gated_linears((GATE, UP, DOWN), config.hidden, config.count("intermediate_size"), bias=bias)
     norms = {name: config.hidden for name in (norm, post_norm) if name}
-    branch = Branch("mlp", (_entry(norm, GATE, UP), Feed(UP, (DOWN,), through="rows")), post_norm=post_norm)
+    branch = Branch("mlp", (_entry(norm, GATE, UP), InputGroup(UP, (DOWN,), through="rows")), post_norm=post_norm)
     return BlockSpec(linears=linears, norms=norms, branches=(branch,))

@@ -1,4 +1,4 @@
-"""A decoder's settings from config.json, with its class's defaults, and checked as they are read."""
+"""A decoder's settings from config.json, with its class's defaults, and its RoPE in either spelling."""
 
 import math
 from collections.abc import Mapping
@@ -64,3 +64,106 @@ class DecoderConfig:
 
     def positive(self, key: str) -> float:
         return positive_number(key, self.get(key))
+
+
+# Each kind of RoPE that transformers has, and the numbers that it cannot do without.
+_NEEDED = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "yarn": (),
+    "longrope": (),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "proportional": (),
+}
+
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def _check_scaling(parameters: dict[str, Any]) -> None:
+    kind = parameters["rope_type"]
+    if not isinstance(kind, str) or kind not in _NEEDED:
+        raise bad_setting("the RoPE type", f"one of {', '.join(_NEEDED)}", kind)
+    for key in ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"):
+        if key in _NEEDED[kind] or parameters.get(key) is not None:
+            positive_number(f"{kind} RoPE's {key}", parameters.get(key))
+
+
+def _table(key: str, value: object) -> dict[str, Any]:
+    if value and not isinstance(value, dict):
+        raise bad_setting(key, "a JSON object", value)
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def tower_rope_settings(tower: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5.17 saves a tower's RoPE as "axial", which 5.15 rejects. Both read "default" as that same RoPE."""
+    parameters = _table("rope_parameters", tower.get("rope_parameters"))
+    return {"rope_parameters": parameters | {"rope_type": "default"}} if parameters.get("rope_type") == "axial" else {}
+
+
+def rope_settings(config: DecoderConfig) -> dict[str, Any]:
+    """The config entries that transformers 4 and 5 read alike."""
+    if "rope_theta" not in config.defaults:  # the family has no RoPE, or only transformers 5 has the family
+        return {}
+    new = _table("rope_parameters", config.get("rope_parameters"))
+    old = _table("rope_scaling", config.get("rope_scaling"))
+    by_layer_type = "rope_local_base_freq" in config.defaults
+    main = _table("rope_parameters", new.get("full_attention")) if by_layer_type else new
+
+    given = [place["rope_theta"] for place in (main, old, config.given) if place.get("rope_theta") is not None]
+    thetas = [positive_number("rope_theta", theta) for theta in given]
+    if len(set(thetas)) > 1:
+        raise RblnQuantError(
+            "config.json gives two different values of rope_theta, so transformers 4 and 5 would run different "
+            "models. Remove the wrong one."
+        )
+    theta = thetas[0] if thetas else config.defaults["rope_theta"]
+
+    if by_layer_type:
+        main = main | old
+    elif old:  # transformers lets the old spelling replace the new one
+        main = old
+    main["rope_type"] = main.get("rope_type") or main.get("type") or "default"
+    main.pop("rope_theta", None)
+    if main["rope_type"] == "su":  # as Phi-3 first called it
+        main["rope_type"] = "longrope"
+    if main["rope_type"] == "mrope":  # plain RoPE, whose mrope_section shares it out between an image's axes
+        main["rope_type"] = main["type"] = "default"
+    _check_scaling(main)
+    scaling = None if main["rope_type"] == "default" and "mrope_section" not in main else main
+    parameters = main | {"rope_theta": theta}
+    settings = {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": parameters}
+    if by_layer_type:
+        local = {"rope_type": "default", "rope_theta": config.get("rope_local_base_freq")}
+        local |= _table("rope_parameters", new.get("sliding_attention"))
+        settings["rope_parameters"] = {"full_attention": parameters, "sliding_attention": local}
+        settings["rope_local_base_freq"] = positive_number("rope_local_base_freq", local["rope_theta"])
+    return settings
+
+
+def longrope_corrections(config: DecoderConfig) -> dict[str, Any]:
+    """The SDK reads the original length only at the top level, and takes the factor from that and not from `factor`."""
+    settings, (context, original) = rope_settings(config), rope_contexts(config)
+    scaling = settings.get("rope_scaling") or {}
+    if scaling.get("rope_type") != "longrope":
+        return {}
+    found: dict[str, Any] = {} if config.get(_ORIGINAL) else {_ORIGINAL: original}
+    factor = scaling.get("factor") or context / original
+    if factor != context / original and scaling.get("attention_factor") is None:
+        gain = {"attention_factor": math.sqrt(1 + math.log(max(1, factor)) / math.log(original))}
+        found |= {"rope_scaling": scaling | gain, "rope_parameters": settings["rope_parameters"] | gain}
+    return found
+
+
+def rope_contexts(config: DecoderConfig) -> tuple[int, int]:
+    """The model's positions, and how many of them take the frequencies that a short sequence does."""
+    scaling = rope_settings(config).get("rope_scaling") or {}
+    original = int(positive_number(_ORIGINAL, config.get(_ORIGINAL) or scaling.get(_ORIGINAL) or config.context))
+    match scaling.get("rope_type"):
+        case "yarn":  # Qwen tells users to add it and leave max_position_embeddings as it is
+            context = max(config.context, int(original * (scaling.get("factor") or 1)))
+            return context, context
+        case "longrope":
+            return config.context, min(original, config.context)
+    return config.context, config.context

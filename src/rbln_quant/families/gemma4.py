@@ -5,7 +5,7 @@ from typing import Any
 
 from .blocks import AFTER_ATTENTION, OUTPUT, VALUE, attention, gated_mlp, switched_biases, window_of
 from .config import DecoderConfig
-from .spec import BlockSpec, Feed, LinearSpec, ModelSpec, Role
+from .spec import BlockSpec, InputGroup, LinearSpec, ModelSpec, Role
 
 _PERIOD = 6
 
@@ -32,7 +32,7 @@ def _attention(config: DecoderConfig, index: int) -> BlockSpec:
     (branch,) = spec.branches
     assert branch.entry
     entry = replace(branch.entry, readers=tuple(name for name in branch.entry.readers if name in linears))
-    return replace(spec, linears=linears, branches=(replace(branch, feeds=(entry, Feed.fixed(OUTPUT))),))
+    return replace(spec, linears=linears, branches=(replace(branch, feeds=(entry, InputGroup.fixed(OUTPUT))),))
 
 
 def _last_part(config: DecoderConfig) -> BlockSpec:
@@ -53,7 +53,7 @@ def _block(config: DecoderConfig, index: int) -> BlockSpec:
     return _attention(config, index) + mlp + _last_part(config)
 
 
-def _obstacle(config: DecoderConfig) -> str | None:
+def _unsupported_reason(config: DecoderConfig) -> str | None:
     way_out = "Use a dense model without shared layers, such as Gemma 4 31B."
     if config.get("num_kv_shared_layers"):
         return f"the SDK cannot run layers that share a KV cache (num_kv_shared_layers), even in float. {way_out}"
@@ -82,7 +82,7 @@ GEMMA4_TEXT = ModelSpec(
     | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "sliding_window": 512}
     | {"hidden_size_per_layer_input": 256, "tie_word_embeddings": True},
     block=_block,
-    check=_obstacle,
+    check=_unsupported_reason,
     extra_values=_per_layer_values,
     bidirectional="vision",
     passes_through=per_layer_tensors("model"),

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from .blocks import BEFORE_ATTENTION, QUERY, attention, gated_mlp, switched_biases
 from .config import DecoderConfig, bad_setting
-from .spec import BlockSpec, Branch, Feed, LinearSpec, ModelSpec, Role
-from .text import sizes
+from .dense import sizes
+from .spec import BlockSpec, Branch, InputGroup, LinearSpec, ModelSpec, Role
 
 _MIXER = "linear_attn"
 
@@ -41,12 +41,12 @@ def _delta_rule(config: DecoderConfig) -> BlockSpec:
         f"{_MIXER}.dt_bias": (heads,),
         f"{_MIXER}.A_log": (heads,),
     }
-    entry = Feed(BEFORE_ATTENTION, (fused, gate), through="norm", float_readers=(decay, rate))
+    entry = InputGroup(BEFORE_ATTENTION, (fused, gate), through="norm", float_readers=(decay, rate))
     return BlockSpec(
         linears=linears,
         norms={BEFORE_ATTENTION: hidden, f"{_MIXER}.norm": head_dim},
         others=others,
-        branches=(Branch(_MIXER, (entry, Feed.fixed(output))),),
+        branches=(Branch(_MIXER, (entry, InputGroup.fixed(output))),),
         state=(kernel - 1) * mixed + config.count("linear_key_head_dim") * values,
     )
 

@@ -4,22 +4,21 @@ import math
 from dataclasses import replace
 
 from .blocks import ATTENTION, GATE, KEY, OUTPUT, QUERY, UP, VALUE, attention, every_layers_window, gated_mlp
-from .config import DecoderConfig
-from .rope import rope_settings
+from .config import DecoderConfig, rope_settings
+from .dense import LLAMA, MISTRAL, QWEN2, sizes
 from .spec import Adjustment, BlockSpec, Equivalent, Relabelling, Role
-from .text import LLAMA, MISTRAL, QWEN2, sizes
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 
 
 def _phi3(config: DecoderConfig) -> Equivalent:
-    rope, obstacle = rope_settings(config)["rope_parameters"], None
+    rope, reason = rope_settings(config)["rope_parameters"], None
     share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
     way_out = "Use a variant with plain RoPE, such as a 4k-context one."
     if rope["rope_type"] != "default":
-        obstacle = f"with {rope['rope_type']} RoPE scaling it is not exactly a Llama or a Mistral there. {way_out}"
+        reason = f"with {rope['rope_type']} RoPE scaling it is not exactly a Llama or a Mistral there. {way_out}"
     elif share not in (None, 1):
-        obstacle = f"with a partial_rotary_factor below 1 it is not exactly a Llama or a Mistral there. {way_out}"
+        reason = f"with a partial_rotary_factor below 1 it is not exactly a Llama or a Mistral there. {way_out}"
 
     window = every_layers_window(config)
     if window and window >= config.context:
@@ -28,7 +27,7 @@ def _phi3(config: DecoderConfig) -> Equivalent:
         spec=MISTRAL if window else LLAMA,
         change="the fused projections are split",
         settings=_NO_BIASES | {"sliding_window": window},
-        obstacle=obstacle,
+        reason=reason,
     )
 
 
@@ -55,15 +54,15 @@ MINISTRAL = Relabelling(
 
 
 def _exaone(config: DecoderConfig) -> Equivalent:
-    kind, obstacle = rope_settings(config)["rope_parameters"]["rope_type"], None
+    kind, reason = rope_settings(config)["rope_parameters"]["rope_type"], None
     if kind not in ("default", "llama3"):  # the releases use these two, and their code has its own form of others
-        obstacle = f"its own code defines {kind} RoPE scaling. Use the rope_scaling that the model was released with."
+        reason = f"its own code defines {kind} RoPE scaling. Use the rope_scaling that the model was released with."
     width = config.count("intermediate_size", if_null=4 * config.hidden)
     return Equivalent(
         spec=LLAMA,
         change="its tensors and settings are renamed",
         settings=_NO_BIASES | {"intermediate_size": width},
-        obstacle=obstacle,
+        reason=reason,
     )
 
 

@@ -39,7 +39,7 @@ class LinearSpec:
 
 
 @dataclass(frozen=True)
-class Feed:
+class InputGroup:
     """Linears that share an input, and the module in which a gain on that input can be stored."""
 
     source: str  # empty if `through` is "nothing"
@@ -54,7 +54,7 @@ class Feed:
     ] = ()  # which read it too but take no part in its rounding, as routers and routed experts
 
     @classmethod
-    def fixed(cls, *readers: str) -> "Feed":
+    def fixed(cls, *readers: str) -> "InputGroup":
         return cls("", readers, through="nothing")
 
     @property
@@ -121,7 +121,7 @@ class Branch:
     """A module between two places on the residual stream. Its first linears read that, and its last writes to it."""
 
     module: str
-    feeds: tuple[Feed, ...]  # in the order in which they run; beside routed experts, those of a shared one
+    feeds: tuple[InputGroup, ...]  # in the order in which they run; beside routed experts, those of a shared one
     _: KW_ONLY
     beside: bool = False  # it runs beside the branch before it, whose first feed has its first linears too
     post_norm: str | None = None  # normalizes the output before it joins the stream
@@ -129,15 +129,15 @@ class Branch:
     experts: ExpertsSpec | None = None
 
     @property
-    def entry(self) -> Feed | None:
+    def entry(self) -> InputGroup | None:
         return self.feeds[0] if self.feeds and not self.beside else None
 
     @property
-    def inner(self) -> tuple[Feed, ...]:
+    def inner(self) -> tuple[InputGroup, ...]:
         return self.feeds[0 if self.beside else 1 : -1]
 
     @property
-    def exit(self) -> Feed:
+    def exit(self) -> InputGroup:
         return self.feeds[-1]
 
     @property
@@ -200,7 +200,7 @@ class BlockSpec:
         return next((b for b in self.branches if self.attention and b.module == self.attention.module), None)
 
     @property
-    def feeds(self) -> list[Feed]:
+    def feeds(self) -> list[InputGroup]:
         return [feed for branch in self.branches for feed in branch.feeds]
 
     @cached_property
@@ -221,7 +221,7 @@ class BlockSpec:
         in_float = {name: replace(self.linears[name], in_float=True) for name in names}
         return replace(self, linears={**self.linears, **in_float})
 
-    def folded_feeds(self, only_with_bias: bool) -> list[Feed]:
+    def folded_groups(self, only_with_bias: bool) -> list[InputGroup]:
         return [f for f in self.feeds if not only_with_bias or any(self.linears[name].bias for name in f.readers)]
 
     @property
@@ -347,7 +347,7 @@ class Equivalent:
     settings: Mapping[str, Any] = field(default_factory=dict)  # that the new config needs
     adjustments: Mapping[Role, Adjustment] = field(default_factory=dict)
     zero_biases: tuple[str, ...] = ()  # linears that have a bias only in the equivalent
-    obstacle: str | None = None  # why this config has no equivalent after all, and the way out
+    reason: str | None = None  # why this config has no equivalent after all, and the way out
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .blocks import AFTER_ATTENTION, attention, gated_mlp, switched_biases, window_of
 from .config import DecoderConfig
+from .dense import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, sizes
 from .gemma4 import GEMMA4_TEXT, per_layer_tensors
 from .qwen3_5 import QWEN3_5_TEXT
 from .sample_image import (
@@ -19,7 +20,6 @@ from .sample_image import (
     qwen_image,
 )
 from .spec import BlockSpec, ModelSpec, Names, TowerSpec
-from .text import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, sizes
 
 _DECODER = "model.language_model"
 # Index buffers that old releases of transformers saved, and the draft layers for speculative decoding.

@@ -1,1 +1,1 @@
-"""Checkpoints on disk and on the Hub. Only `reader`, `decode` and `writer` import torch."""
+"""How a source is stored, on disk or on the Hub. Only `reader`, `decode` and `plausibility` import torch."""

@@ -10,17 +10,45 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RblnQuantError, some
+from ..options.groups import AdapterOptions, HubOptions, PathLike
 from ..targets import COMPILED_MARKER
-from .adapter import ADAPTER_WEIGHTS, Adapter, Finder, has_adapter
-from .adapter_config import MERGE_WITH_PEFT
-from .companions import Overlay, companions_in
+from .adapter import ADAPTER_WEIGHTS, MERGE_WITH_PEFT, Adapter, Finder, has_adapter
+from .companions import Overlay, SentenceModules, companions_in, read_sentence_modules
 from .files import local_path
 from .header import FLOAT_DTYPES, TensorInfo, read_header
-from .manifest import MANIFEST, read_manifest
 from .repository import LFS_POINTER, PICKLES, Folder, HubRepository, is_inside, lfs_error
-from .sentence_modules import SentenceModules, read_sentence_modules
-from .wrappers import unwrapped, without_wrappers
 
+# From torch.compile, DistributedDataParallel, FSDP, activation checkpointing and peft. They can be at any depth.
+_WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer", "token_adapter")
+_PEFT_PREFIX = "base_model.model."
+
+
+def unwrapped(name: str) -> str:
+    *path, last = name.split(".")
+    name = ".".join([*(part for part in path if part not in _WRAPPERS), last])
+    while name.startswith(_PEFT_PREFIX):
+        name = name.removeprefix(_PEFT_PREFIX)
+    return name
+
+
+def two_names(first: str, second: str) -> RblnQuantError:
+    return RblnQuantError(
+        f"{first} and {second} are two names for the same tensor, so it is unclear which one counts. "
+        "Remove one, or save the model again."
+    )
+
+
+def without_wrappers(tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+    stored_as: dict[str, str] = {}
+    for stored in tensors:
+        name = unwrapped(stored)
+        if name in stored_as:
+            raise two_names(stored_as[name], stored)
+        stored_as[name] = stored
+    return {name: replace(tensors[stored], name=name) for name, stored in stored_as.items()}
+
+
+MANIFEST = "rbln_quant.json"
 CONFIG, INDEX, SINGLE_FILE, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
 _CARD_BYTES = 1 << 20
 
@@ -74,8 +102,7 @@ class Checkpoint:
             return True
         if not self.tensors:  # only its config was asked for
             return False
-        manifest = read_manifest(self.folder)
-        tasks = (self.card.get("pipeline_tag"), manifest and manifest["task"])
+        tasks = [self.card.get("pipeline_tag"), self.folder.exists(MANIFEST) and self.folder.json(MANIFEST).get("task")]
         return any(task in ("feature-extraction", "sentence-similarity") for task in tasks)
 
     @property
@@ -256,3 +283,16 @@ def _indexed(folder: Folder, config: dict[str, Any]) -> Checkpoint:
             raise RblnQuantError(f"{index} puts {name} in {file}, which does not hold it. Download both again.")
     unindexed = tuple(sorted({name for header in headers.values() for name in header} - places.keys()))
     return Checkpoint(folder, config, {name: headers[file][name] for name, file in places.items()}, unindexed)
+
+
+def open_model(name: PathLike, hub: HubOptions) -> Checkpoint:
+    """With the adapter that the options name, if they have one. `options.part(HubOptions)` leaves it out."""
+    given = hub.part(AdapterOptions)
+    return open_checkpoint(
+        name,
+        revision=hub.revision,
+        cache_dir=hub.cache_dir,
+        adapter=given.adapter,
+        adapter_revision=given.adapter_revision,
+        local_files_only=hub.local_files_only,
+    )

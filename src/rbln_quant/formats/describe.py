@@ -7,16 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from ..errors import RblnQuantError, some
 from ..families import Adjustment, Architecture, Role, Shape
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, two_names
 from .header import FLOAT_DTYPES, TensorInfo
 from .lora import TrainedRows, Update, Updates, is_lora_tensor, resized_config
 from .producers import KV_SPELLINGS, SETTINGS_FILES, Producer, Unquantized, declared_settings, detect
-from .producers.shapes import stored_shape
-from .producers.storages import undeclared_inputs
-from .stacked_experts import take_stacks
-from .stored import CODES, INPUT_SCALES, Inputs, Module, Storage, contradiction, expect
+from .producers.base import undeclared_inputs
+from .storage import CODES, INPUT_SCALES, Inputs, Module, Storage, contradiction, expect, stored_shape, take_stacks
 from .tokenizer_files import splits_otherwise
-from .wrappers import two_names
 
 Pool = dict[str, TensorInfo]  # the tensors that have no role yet, by our names for them
 

@@ -1,6 +1,7 @@
 """Paths as users type them, and small files that are whole or absent."""
 
 import errno
+import json
 import os
 import secrets
 import stat
@@ -72,3 +73,7 @@ def write_whole(path: Path, text: str) -> None:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")

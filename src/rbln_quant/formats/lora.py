@@ -7,10 +7,9 @@ from typing import Any
 
 from ..errors import RblnQuantError, some
 from ..families import Architecture, Shape
-from .adapter import Adapter
-from .adapter_config import MERGE_WITH_PEFT
+from .adapter import MERGE_WITH_PEFT, Adapter
+from .checkpoint import two_names, unwrapped
 from .header import FLOAT_DTYPES, TensorInfo
-from .wrappers import two_names, unwrapped
 
 _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(\.weight)?"

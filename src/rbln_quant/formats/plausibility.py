@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from ..errors import RblnQuantError, some
 from ..families import Adjustment
 from ..notes import Note
+from .checkpoint import MANIFEST
 from .decode import Decoder
 from .describe import Linear, Source
-from .manifest import MANIFEST
 from .reader import read_floats
-from .stored import Field
+from .storage import Field
 
 _SAMPLE_VALUES = 1 << 16
 _SAMPLE_COLUMNS = 128

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container
 
 from ..errors import RblnQuantError
-from ..families import Feed
+from ..families import InputGroup
 from .checkpoint import Checkpoint
 from .describe import Linear, Source
 from .header import TensorInfo
@@ -59,7 +59,7 @@ def pre_scale(checkpoint: Checkpoint, linear: Linear) -> list[float] | None:
     return _positive(checkpoint, linear.pre_scale, "Export the checkpoint again.") if linear.pre_scale else None
 
 
-def pre_scale_folds(source: Source, index: int, feed: Feed) -> bool:
+def pre_scale_folds(source: Source, index: int, feed: InputGroup) -> bool:
     """Whether what feeds these linears can take over their pre-scale exactly."""
     first, *others = (pre_scale(source.checkpoint, source.blocks[index].linears[name]) for name in feed.readers)
     if first is None or any(other != first for other in others):

@@ -7,11 +7,11 @@ model_type for a wrong label. Only its generic class takes tokenizer.json as it 
 import json
 from pathlib import Path
 
-from ..families.text import SENTENCEPIECE_TOKENIZER
+from ..families.dense import SENTENCEPIECE_TOKENIZER
 from ..results import Settings
 from .checkpoint import Checkpoint
 from .companions import Overlay, has_chat_template, template_setting
-from .manifest import write_json
+from .files import write_json
 from .repository import Folder
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from ..declaration import Option, Options, as_tuple
 from ..errors import UsageError
 from ..quant.formats import FP8, INT8
 from ..sizes import default_memory, parse_size
-from ..targets import ATOM, DEFAULT_LAYOUT, DEFAULT_SDK, GROUP_SIZES, LAYOUTS, REBEL, SDKS, npu_named
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, GROUP_SIZES, LAYOUTS, SDKS
+from ..targets.graph import NPU
 from ..targets.scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
-from .declaration import Option, Options, as_tuple
 
 PathLike = str | Path
 
@@ -19,15 +20,9 @@ EFFORTS = ("fast", "balanced", "best")
 OBSERVERS = ("minmax", "percentile", "mse")
 DEFAULT_SEQ_LEN = 512
 BUILTIN = "builtin"  # as --data names the built-in text
-EAGER, FLASH = "eager", "flash_attn"
 
 MODEL = Option(path="path or name", argument=True, in_recipes=False)
 DATA_COLUMN = Option("The column to read, if not text, messages or input_ids.", metavar="NAME")
-NPU = Option(
-    f"The target NPU, such as {ATOM.example} (ATOM, no fp8) or {REBEL.example} (REBEL).",
-    check=npu_named,
-    metavar="NAME",
-)
 
 
 def data_sources(data: object) -> list[str | None]:
@@ -208,29 +203,21 @@ class PublishOptions(OverwriteOption):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphOptions(Options):
-    """What is compiled, named as in optimum-rbln 0.12. None asks for a default."""
-
-    npu: Annotated[str, NPU]
-    max_seq_len: Annotated[int | None, Option("[default: the model's, up to what eager attention takes]", least=1)] = (
-        None
-    )
-    batch_size: Annotated[int | None, Option("[default: 1]", least=1)] = None
-    num_devices: Annotated[
-        int | None, Option("NPUs to share the model.  [default: 1]", least=1, aliases=("--tensor-parallel-size",))
-    ] = None
-    attn_impl: Annotated[str | None, Option("[default: eager where the length allows]", choices=(EAGER, FLASH))] = None
-    kvcache_partition_len: Annotated[
-        int | None, Option("For flash attention.  [default: the largest valid one]", least=1)
-    ] = None
-    kvcache_block_size: Annotated[int | None, Option("[default: the only valid one]", least=1)] = None
-    prefill_chunk_size: Annotated[int | None, Option("[default: the NPU's]", least=1)] = None
-    use_attention_mask: Annotated[bool, Option("Compile with an explicit attention mask.")] = False
-    max_image_tokens: Annotated[
-        int | None, Option("The largest image, for a tower that takes any size.  [default: the family's]", least=1)
-    ] = None
+class JobOptions(CalibrationOptions, EffortOption, GroupOption, LayoutOption, SchemeOptions):
+    """Every option that affects an output's bytes."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions(CalibrationOptions, EffortOption, GroupOption, LayoutOption, SchemeOptions):
-    """Every option that affects an output's bytes."""
+class AdapterOptions(Options):
+    adapter: Annotated[
+        PathLike | None,
+        Option("A LoRA adapter to merge into the source or reference.", path="path or name", metavar="FOLDER_OR_ID"),
+    ] = None
+    adapter_revision: Annotated[str | None, Option("A Hub adapter's branch, tag or commit.")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapter == "":
+            raise UsageError("--adapter is empty. Give the adapter's folder or Hub id, or drop the option.")
+        if self.adapter_revision and self.adapter is None:
+            raise UsageError("--adapter-revision needs --adapter, the adapter's Hub id.")

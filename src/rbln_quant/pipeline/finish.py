@@ -1,25 +1,81 @@
-"""The files beside the shards: config, index, tokenizer, manifest and model card."""
+"""The files beside the shards: config, index, tokenizer, model card, and the manifest with the source's history."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import some
-from ..formats.checkpoint import CONFIG, INDEX
-from ..formats.checksums import checksums_in
-from ..formats.describe import Source
-from ..formats.manifest import FORMAT_VERSION, MANIFEST, write_json
-from ..formats.saved import Saved
+from ..errors import RblnQuantError, some
+from ..formats.checkpoint import CONFIG, INDEX, MANIFEST
+from ..formats.describe import Source, describe
+from ..formats.files import write_json
+from ..formats.repository import is_hub_id
 from ..formats.tokenizer_files import write_companions
-from ..formats.turn_ends import GENERATION_CONFIG, end_tokens, may_lack_turn_end
 from ..notes import Note, noted
+from ..output.checksums import checksums_in
+from ..output.evidence import damaged_weights
+from ..output.layout import read_output
+from ..output.manifest import FORMAT_VERSION, read_full_manifest
+from ..output.saved import Saved
+from ..output.turn_ends import GENERATION_CONFIG, end_tokens, may_lack_turn_end
 from ..planning import Plan
 from ..planning.notes import cache_harm, plan_notes, weight_notes
 from ..reporting.card import write_card
 from ..reporting.history import runs_of
-from ..results import FITTED, BlockRecord, DataRecord, Manifest, ProjectionRecord, Range
+from ..results import FITTED, BlockRecord, DataRecord, Manifest, Origin, ProjectionRecord, Range
 from ..version import __version__
-from .history import earlier_manifest, inherited_suspicions, origin_of
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+def earlier_manifest(source: Source) -> Manifest | None:
+    try:
+        return read_full_manifest(source.checkpoint.folder)
+    except RblnQuantError as error:
+        raise RblnQuantError(f"{error} Or remove its {MANIFEST}, and the output's history starts there.") from None
+
+
+def _was_edited(source: Source, earlier: Manifest) -> bool:
+    if damaged_weights(source.checkpoint.folder, earlier):
+        return True
+    try:
+        read_output(describe(source.checkpoint), earlier)  # afresh, since `source` is as the new target takes it
+    except RblnQuantError:
+        return True
+    return False
+
+
+def origin_of(source: Source, earlier: Manifest | None) -> Origin:
+    """With the base model and the licence, as the Hub and the source's own card give them."""
+    folder, front = source.checkpoint.folder, source.checkpoint.card
+    # A local folder is the base only by another name; its card's base counts if it is a quantization of that base.
+    inherited = front.get("base_model") if front.get("base_model_relation") == "quantized" else None
+    base = inherited if isinstance(inherited, str) and is_hub_id(inherited) else None
+    origin = Origin(
+        name=folder.name,
+        revision=folder.revision,
+        format=source.producer.format,
+        size=source.checkpoint.size,
+        base_model=folder.name if folder.revision else base,
+        licence={
+            key: front[key]
+            for key in _LICENCE_KEYS
+            if isinstance(front.get(key), str) and front[key] not in ("", "null")
+        },
+    )
+    if adapter := source.checkpoint.adapter:
+        origin["adapter"] = adapter.record
+        origin["base_model"] = adapter.folder.name if adapter.folder.revision else None  # not the base's quantization
+    if earlier and _was_edited(source, earlier):
+        origin["edited"] = True
+    return origin
+
+
+def inherited_suspicions(plan: Plan, earlier: Manifest | None) -> dict[str, str]:
+    """A finding holds until what it concerns is replaced, which the weights never are."""
+    kept = {"weights": True, "activations": plan.method.carry_input_scales, "kv_cache": plan.method.carry_cache_scales}
+    findings = earlier["suspect"] if earlier else {}
+    return {part: finding for part, finding in findings.items() if kept.get(part)}
+
 
 _ZEROED_SHARE = 0.5
 
@@ -75,7 +131,7 @@ def _end_turns(folder: Path, source: Source) -> None:
     """Servers stop at the generation config's tokens, which a fine-tune's new end of turn is often not among."""
     if source.architecture.headless or not may_lack_turn_end(source):
         return
-    from ..data.tokenizer import UnreadableTokenizer, generation_settings, load_tokenizer  # which imports transformers
+    from ..data.tokenizer import UnreadableTokenizer, generation_settings, load_tokenizer
 
     with suppress(UnreadableTokenizer):  # it has a note of its own
         settings = generation_settings(source, load_tokenizer(source))

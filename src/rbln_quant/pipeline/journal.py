@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import RblnQuantError, ResumableError, some
-from ..formats.checksums import digest, is_intact, read_sealed, sealed
 from ..formats.files import portable_stamp, sync, write_whole
 from ..formats.header import read_header
-from ..formats.output import Output
 from ..formats.reader import read_tensor
 from ..formats.repository import Folder
-from ..formats.staging import Staging
-from ..formats.watching import SourceWatch
-from ..formats.writer import ShardWriter
+from ..output.checksums import checksummed_json, digest, is_intact, read_checksummed_json
+from ..output.evidence import SourceWatch
+from ..output.layout import Output
+from ..output.staging import Staging
+from ..output.writer import ShardWriter
 from ..planning import Plan
 from ..progress import log
 from ..results import BlockRecord
@@ -76,7 +76,7 @@ class Journal:
         job = {**self._job, "source": digest([self._job["source"], self._watch.stamps(companions=False)])}
         changed = []
         for other in self._staging.jobs():
-            earlier = read_sealed(other / _JOB)
+            earlier = read_checksummed_json(other / _JOB)
             if earlier == job and other == self.root:
                 continue
             if earlier:
@@ -88,7 +88,7 @@ class Journal:
         scratches = [self.scratch.parent / str(rank) for rank in range(ranks)]
         for folder in (self.output, self.states, self.root / "records", *scratches):
             folder.mkdir(parents=True, exist_ok=True)
-        write_whole(self.root / _JOB, sealed(job))
+        write_whole(self.root / _JOB, checksummed_json(job))
         self._drop_damaged()
         return changed
 
@@ -104,7 +104,7 @@ class Journal:
             work[path.with_suffix("")] = path.with_suffix(".json")
         damaged = []
         for path, record_path in work.items():
-            record = read_sealed(record_path)
+            record = read_checksummed_json(record_path)
             if record and is_intact(path, record["receipt"]):
                 continue
             if record_path.exists():
@@ -124,7 +124,7 @@ class Journal:
         """Every shard's record and checksum. A shard is read back only if it was touched since it was written."""
         records, checksums = [], {}
         for shard in range(self._planned.shards):
-            path, record = self.output / self._planned.file(shard), read_sealed(self._record_path(shard))
+            path, record = self.output / self._planned.file(shard), read_checksummed_json(self._record_path(shard))
             if not (record and is_intact(path, record["receipt"], trust_mtime=True)):
                 raise ResumableError(f"{path} or its record was damaged during the run. The same command redoes it.")
             records.append(record["block"])
@@ -156,7 +156,7 @@ class Journal:
         writer = ShardWriter(self.scratch / file, self._planned.tensors(shard))
         yield writer, record
         note = self.scratch / f"{shard}.json"
-        note.write_text(sealed({"receipt": writer.receipt(), "block": record}))
+        note.write_text(checksummed_json({"receipt": writer.receipt(), "block": record}))
         self._commit((self.scratch / file, self.output / file), (note, self._record_path(shard)))
 
     def _state_path(self, layer: int, rank: int) -> Path:
@@ -189,7 +189,7 @@ class Journal:
                         "Check that layer's weights and scales in the source."
                     ) from None
         note, place = path.with_suffix(".json"), self._state_path(layer, self._rank)
-        note.write_text(sealed({"receipt": writer.receipt()}))
+        note.write_text(checksummed_json({"receipt": writer.receipt()}))
         self._commit((path, place), (note, place.with_suffix(".json")))
 
     def load_states(self, layer: int, streams: Mapping[str, "States"]) -> None:

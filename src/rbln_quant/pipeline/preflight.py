@@ -11,7 +11,7 @@ from ..options.groups import HubOptions
 from ..planning import Plan
 from ..planning.notes import cache_harm
 from ..planning.planner import with_fp16_cache
-from .history import earlier_manifest
+from .finish import earlier_manifest
 
 if TYPE_CHECKING:
     from ..data.windows import Samples
@@ -24,12 +24,11 @@ def preflight(plan: Plan, *, device: torch.device, hub: HubOptions | None) -> tu
     earlier_manifest(plan.source)  # it is copied last, so one that is damaged has to be found first
     notes, samples = check_plausible(plan.source), None
     if plan.source.architecture.spec.passes_through:
-        from ..runtime.modules import empty_model  # these import transformers
-        from ..runtime.outer import check_outer_tensors
+        from ..runtime.model import check_outer_tensors, empty_model
 
         check_outer_tensors(plan.source, empty_model(plan.source))
     if plan.needs_data:
-        from ..calibrate.cache_harm import probe_cache  # these import transformers
+        from ..calibrate.kv_cache import probe_cache
         from ..data.calibration_set import load_samples
 
         samples = load_samples(plan.source, plan.options, plan.effort, hub=hub)

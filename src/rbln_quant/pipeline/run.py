@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING
 
 from ..calibrate.transforms import OuterMaps
 from ..errors import RblnQuantError, ResumableError, UsageError
-from ..formats.manifest import local_manifest
-from ..formats.staging import Staging
-from ..formats.watching import SourceWatch
 from ..options.groups import HubOptions
+from ..output.evidence import SourceWatch
+from ..output.manifest import local_manifest
+from ..output.staging import Staging
 from ..planning import Plan
-from ..planning.expert_notes import idle_expert_notes
+from ..planning.notes import idle_expert_notes
 from ..progress import log, track
 from ..results import Manifest
-from ..runtime.block import Block
+from ..runtime.block import Block, read_planned_block
 from ..runtime.device import float32_arithmetic, resolve_device, usable_memory
 from ..runtime.ranks import Ranks, join_ranks, local_device
-from ..runtime.reading import read_planned_block
 from ..runtime.states import Store
 from .estimate import check_device, check_disk, estimate
 from .finish import finish
@@ -65,7 +64,7 @@ def run_pipeline(
     needs_for = partial(estimate, threads=thread_count(), max_memory=memory, device_memory=budget)
     check_device(needs_for(plan, tokens=0, ranks=1), budget)
     watch = SourceWatch(plan.source.checkpoint)
-    with watch.blamed():
+    with watch.explaining_changes():
         plan, samples = preflight(plan, device=processor, hub=hub)
     data = samples.summary() if samples else None
 
@@ -74,7 +73,7 @@ def run_pipeline(
             raise RblnQuantError(f"{ranks.size} ranks need at least as many samples: raise --samples.")
         if ranks.leads:
             stack.enter_context(staging.held(overwrite=overwrite))
-        stack.enter_context(watch.blamed())
+        stack.enter_context(watch.explaining_changes())
         job = fingerprint(plan, data and {**data, "ranks": ranks.size, "device": processor.type})
         journal = stack.enter_context(closing(Journal(staging, plan.output, job=job, rank=ranks.rank, watch=watch)))
         tokens, pixels = (samples.tokens, samples.pixels) if samples else (0, 0)

@@ -9,19 +9,16 @@ import torch
 from torch import Tensor
 
 from ..calibrate.transforms import OuterMaps
-from ..formats.decode import tiles
-from ..formats.output import Output, Place
+from ..formats.decode import read_passed, tiles
 from ..formats.reader import finite
-from ..formats.towers import read_passed
-from ..formats.writer import ShardWriter
+from ..output.layout import Output, Place
+from ..output.writer import ShardWriter
 from ..planning import Plan
 from ..quant.formats import FP8, NumberFormat
 from ..quant.matmul import product
-from ..quant.packing import pack
-from ..quant.weight import QuantizedWeight
+from ..quant.weight import QuantizedWeight, pack
 from ..results import BlockRecord, ProjectionRecord, Range, significant
-from ..runtime.block import Block, Projection
-from ..runtime.reading import read_final_norm
+from ..runtime.block import Block, Projection, read_final_norm
 from ..runtime.rounder import Rounder, relative_error
 from ..runtime.weights import RowReader, StoredWeight, stored_weight
 
@@ -156,7 +153,7 @@ def _record(projection: Projection, stored_as: str) -> ProjectionRecord:
 def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockRecord) -> None:
     """Also fills in `record`, the block's part of the manifest."""
     _note_carried_ranges(block, plan.scheme.input_format)
-    for feed in plan.folded_feeds(block.spec):
+    for feed in plan.folded_groups(block.spec):
         block.fold_input_scale(feed)
 
     with _tile_pool() as pool:

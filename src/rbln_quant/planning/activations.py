@@ -8,7 +8,7 @@ from ..notes import Note
 from ..quant.formats import FORMATS, FP8, NumberFormat, turns_off
 from ..targets.scheme import QuantizationConfig, eight_bit_activations
 from .methods import fixed_inputs
-from .request import Request
+from .plan import Request
 
 _CALIBRATE = "`rbln-quant calibrate`"
 
@@ -56,31 +56,31 @@ class SchemeChooser:
         static = replace(plain, activations=format.name)
         had = any(kind.format == format for kind in kinds)
         by_default = request.preset.measures_all and (format.is_float or request.options.static)
-        if not asked and (not (had or by_default) or target.scheme_obstacle(static)):
+        if not asked and (not (had or by_default) or target.unsupported_scheme(static)):
             if kinds:
                 self.notes.append(
                     Note("activations", f"The source's {found} activations do not suit this target: they become fp16.")
                 )
             return plain
 
-        fault = target.dynamic_obstacle(self._source.architecture)
+        fault = target.unsupported_dynamic_inputs(self._source.architecture)
         runs_dynamic = not format.is_float and not fault and not request.options.static
         if self.measures(asked):
             return replace(static, dynamic=runs_dynamic)
-        obstacle = self._static_obstacle(format)
-        if obstacle is None:
+        reason = self._unsupported_static_inputs(format)
+        if reason is None:
             return static
         if runs_dynamic and (asked or all(kind.dynamic for kind in kinds)):
             return replace(static, dynamic=True)
         if fault and not format.is_float:
-            obstacle += f", and {fault}"
+            reason += f", and {fault}"
         if asked:
             raise RblnQuantError(
-                f"{asked} activations need a static input scale for every projection, but {obstacle}. "
+                f"{asked} activations need a static input scale for every projection, but {reason}. "
                 f"Measure them with {_CALIBRATE}, or pass --activations fp16."
             )
         self.notes.append(
-            Note("activations", f"Activations become fp16: {obstacle}. {_CALIBRATE} measures static {format} scales.")
+            Note("activations", f"Activations become fp16: {reason}. {_CALIBRATE} measures static {format} scales.")
         )
         return plain
 
@@ -89,21 +89,21 @@ class SchemeChooser:
         fold = target.fold(scheme, architecture) if scheme.static_activations else None
         if fold is None:
             return scheme
-        fixed = fixed_inputs(feed for block in architecture.blocks for feed in block.folded_feeds(fold.only_with_bias))
+        fixed = fixed_inputs(feed for block in architecture.blocks for feed in block.folded_groups(fold.only_with_bias))
         if not fixed:
             return scheme
-        obstacle = f"{fold.fault} unless it is folded away, and nothing before {fixed} can take one"
-        if scheme.integer_inputs and not target.dynamic_obstacle(architecture):
+        reason = f"{fold.fault} unless it is folded away, and nothing before {fixed} can take one"
+        if scheme.integer_inputs and not target.unsupported_dynamic_inputs(architecture):
             if options.static:
-                raise RblnQuantError(f"--static is not possible: {obstacle}. Drop it, for dynamic scales.")
-            self.notes.append(Note("activations", f"Activations become dynamic: {obstacle}."))
+                raise RblnQuantError(f"--static is not possible: {reason}. Drop it, for dynamic scales.")
+            self.notes.append(Note("activations", f"Activations become dynamic: {reason}."))
             return replace(scheme, dynamic=True)
         if options.activations or options.static:
-            raise RblnQuantError(f"Activations cannot be quantized: {obstacle}. Pass --activations fp16.")
-        self.notes.append(Note("activations", f"Activations stay in fp16: {obstacle}."))
+            raise RblnQuantError(f"Activations cannot be quantized: {reason}. Pass --activations fp16.")
+        self.notes.append(Note("activations", f"Activations stay in fp16: {reason}."))
         return replace(scheme, activations="fp16")
 
-    def _static_obstacle(self, format: NumberFormat) -> str | None:
+    def _unsupported_static_inputs(self, format: NumberFormat) -> str | None:
         checkpoint = self._source.checkpoint
         linears = {name: linear for name, linear in self._source.projections() if name not in self._request.kept}
         if not any(linear.input_scale for linear in linears.values()):
@@ -133,21 +133,21 @@ class SchemeChooser:
                 )
             return scheme
 
-        obstacle = request.target.cache_obstacle(source.architecture, scheme.weights)
+        reason = request.target.unsupported_cache(source.architecture, scheme.weights)
         if not request.npu_has_fp8:
-            obstacle = f"{request.options.npu} is an ATOM NPU, which has no fp8"
+            reason = f"{request.options.npu} is an ATOM NPU, which has no fp8"
         advice = ""
-        if not obstacle and not self.measures(asked):
-            obstacle = self._cache_scales_obstacle()
+        if not reason and not self.measures(asked):
+            reason = self._unsupported_cache_scales()
             advice = f"{_CALIBRATE} measures fp8 KV scales."
-        if not obstacle:
+        if not reason:
             return replace(scheme, kv_caches="fp8")
         if asked:
-            raise RblnQuantError(f"An fp8 KV cache is not possible: {obstacle}. {advice or 'Pass --kv-cache fp16.'}")
-        self.notes.append(Note("cache", f"The KV cache is left in fp16: {obstacle}. {advice}".rstrip()))
+            raise RblnQuantError(f"An fp8 KV cache is not possible: {reason}. {advice or 'Pass --kv-cache fp16.'}")
+        self.notes.append(Note("cache", f"The KV cache is left in fp16: {reason}. {advice}".rstrip()))
         return scheme
 
-    def _cache_scales_obstacle(self) -> str | None:
+    def _unsupported_cache_scales(self) -> str | None:
         source, declared = self._source, self._source.producer.kv_dtype()
         missing = [index for index in scales.cached_blocks(source) if not scales.has_kv_scales(source, index)]
         if missing:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..families import Feed
+from ..families import InputGroup
 from ..formats.describe import Source
 from ..quant.formats import Grid, NumberFormat
 from ..targets.scheme import QuantizationConfig
-from .request import Request
+from .plan import Request
 from .steps import (
     BalanceColumns,
     FitHead,
@@ -31,7 +31,7 @@ def rotation_helps(scheme: QuantizationConfig) -> bool:
     return (scheme.weight_format.is_coarse and not scheme.weight_format.is_float) or scheme.integer_inputs
 
 
-def rotation_obstacle(source: Source) -> str | None:
+def unsupported_rotation(source: Source) -> str | None:
     """Why the residual stream has to keep its basis."""
     if source.embeds:
         return "the last hidden states are the model's output, and no later layer could turn them back"
@@ -42,7 +42,7 @@ def rotation_obstacle(source: Source) -> str | None:
     return None
 
 
-def fixed_inputs(feeds: Iterable[Feed]) -> str:
+def fixed_inputs(feeds: Iterable[InputGroup]) -> str:
     """The linears among these whose input can take no gain, for a message."""
     readers = [name for feed in feeds if not feed.takes_gains for name in feed.readers]
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in readers))
@@ -79,7 +79,7 @@ def choose_method(
 
 
 def _transforms(source: Source, scheme: QuantizationConfig, seed: int) -> Iterator[Transform]:
-    if rotation_helps(scheme) and not rotation_obstacle(source):
+    if rotation_helps(scheme) and not unsupported_rotation(source):
         yield RotateResidual(seed)
     if rotation_helps(scheme) and not any(attention.gated for attention in source.architecture.attentions):
         yield RotateValues(seed)

@@ -2,24 +2,24 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from ..declaration import flag
 from ..errors import some
 from ..formats import scales
 from ..formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from ..formats.checkpoint import CARD, CONFIG, INDEX
-from ..formats.describe import Linear
-from ..formats.manifest import MANIFEST, SAVED_RESULTS
+from ..formats.checkpoint import CARD, CONFIG, INDEX, MANIFEST, SINGLE_FILE
+from ..formats.companions import Overlay
+from ..formats.describe import Linear, has_leftover_settings
 from ..formats.producers import SETTINGS_FILES
 from ..formats.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, corrected_settings
 from ..notes import Note
-from ..options.declaration import flag
 from ..options.groups import CalibrationOptions
+from ..output.manifest import SAVED_RESULTS
 from ..quant.formats import FP8
-from ..results import CARRIED, FITTED, FLOAT, RESCALED, ROUNDED, AttentionHarm
+from ..results import CARRIED, FITTED, FLOAT, RESCALED, ROUNDED, AttentionHarm, ProjectionRecord
 from ..targets.npus import npu_notes
-from .fine_tune_notes import fine_tune_notes
-from .methods import fixed_inputs, rotation_helps, rotation_obstacle
+from .methods import fixed_inputs, rotation_helps, unsupported_rotation
 from .plan import Plan
 
 _VERBS = {ROUNDED: "rounded to", RESCALED: "moved by value to", FITTED: "fitted to"}
@@ -69,10 +69,10 @@ def _derived_notes(plan: Plan) -> Iterator[Note]:
 
 
 def _serving_notes(plan: Plan) -> Iterator[Note]:
-    if obstacle := plan.serving["npu_obstacle"]:
-        yield Note("npu_obstacle", f"This folder runs only in transformers or on a GPU, and not on an NPU: {obstacle}.")
-    elif obstacle := plan.serving["serving_obstacle"]:
-        yield Note("serving_obstacle", f"This folder cannot be served as it is: {obstacle}.")
+    if reason := plan.serving["npu_obstacle"]:
+        yield Note("npu_obstacle", f"This folder runs only in transformers or on a GPU, and not on an NPU: {reason}.")
+    elif reason := plan.serving["serving_obstacle"]:
+        yield Note("serving_obstacle", f"This folder cannot be served as it is: {reason}.")
     grouped = (
         linear.storage.block_size[1] < linear.shape[1]
         for _, linear in plan.source.projections()
@@ -147,8 +147,8 @@ def _method_notes(plan: Plan) -> Iterator[Note]:
         yield Note(
             "carried", f"The source's codes already fit {plan.grid}, so they are carried over whatever the effort."
         )
-    if FITTED in treatments and rotation_helps(plan.scheme) and (obstacle := rotation_obstacle(plan.source)):
-        yield Note("not_rotated", f"The residual stream is not rotated: {obstacle}.")
+    if FITTED in treatments and rotation_helps(plan.scheme) and (reason := unsupported_rotation(plan.source)):
+        yield Note("not_rotated", f"The residual stream is not rotated: {reason}.")
     feeds = [feed for block in plan.source.architecture.blocks for feed in block.feeds]
     if plan.method.rescales and (fixed := fixed_inputs(feeds)):
         yield Note(
@@ -186,7 +186,7 @@ def _scale_notes(plan: Plan) -> Iterator[Note]:
             f"pre_quant_scale is multiplied into the weights of {some(sorted(plan.multiplied))}, not folded.",
         )
     if fold := plan.method.fold_input_scales:
-        feeds = [feed for block in source.architecture.blocks for feed in plan.folded_feeds(block)]
+        feeds = [feed for block in source.architecture.blocks for feed in plan.folded_groups(block)]
         names = ", ".join(dict.fromkeys(name.split(".")[-1] for feed in feeds for name in feed.readers))
         yield Note(
             "folded_scales",
@@ -233,7 +233,7 @@ def _carried_input_notes(plan: Plan) -> Iterator[Note]:
             "Every input scale is 1.0, which looks like a placeholder: `rbln-quant calibrate` measures them.",
         )
     for index, block in enumerate(source.architecture.blocks):
-        for feed in plan.folded_feeds(block):
+        for feed in plan.folded_groups(block):
             if len({found.get(names.in_block(index, name)) for name in feed.readers}) > 1:
                 yield Note(
                     "scales_merged",
@@ -318,3 +318,91 @@ def cache_harm(measured: dict[str, AttentionHarm]) -> str | None:
     if not harmed:
         return None
     return f"fp8 keys distort the attention weights of {some(harmed)}, by a KL of up to {max(harmed.values()):.2g}"
+
+
+def fine_tune_notes(plan: Plan) -> Iterator[Note]:
+    checkpoint = plan.source.checkpoint
+    if checkpoint.stale_index:
+        yield Note(
+            "stale_index", f"{INDEX} does not describe {SINGLE_FILE}. As in transformers, only {SINGLE_FILE} is read."
+        )
+    if checkpoint.wrapped:
+        yield Note("wrappers", f"Training wrappers are removed from tensor names such as {checkpoint.wrapped[0]}.")
+    if has_leftover_settings(checkpoint):
+        yield (
+            Note(
+                "leftover_settings",
+                "The config describes quantization, but every projection is stored in float and there are no scales: "
+                "those settings are left over, and the model is read as float.",
+            )
+        )
+    yield from _merge_notes(plan)
+    if changes := _changes(plan):
+        yield (
+            Note(
+                "adapters_do_not_fit",
+                f"The weights are {' and '.join(changes)}, so adapters trained on the source do not fit this output. "
+                "Merge them into the source first, with --adapter.",
+            )
+        )
+
+
+def _merge_notes(plan: Plan) -> Iterator[Note]:
+    source, folder, adapter = plan.source, plan.source.checkpoint.folder, plan.source.checkpoint.adapter
+    if adapter is None:
+        return
+    yield Note(
+        "adapter",
+        f"The LoRA adapter {adapter.folder.name} is merged into {folder.name}. Do not apply it again.",
+        shared="A LoRA adapter is merged in. Do not apply it again.",
+    )
+    if isinstance(folder, Overlay) and folder.taken:
+        yield Note("adapter_files", f"Taken from the adapter's folder, not the base's: {some(folder.taken, 6)}.")
+    if any(linear.lora and linear.quantized for _, linear in source.projections()):
+        yield (
+            Note(
+                "adapter_on_codes",
+                "The base is quantized, so the adapted projections are decoded, merged and rounded again. "
+                "That is right "
+                "for an adapter trained on this very checkpoint; merge any other into the float model.",
+            )
+        )
+    if plan.method.carry_input_scales or plan.method.carry_cache_scales:
+        yield (
+            Note(
+                "scales_before_adapter",
+                "The source's input or KV scales were measured without the adapter and may no longer fit: "
+                "`rbln-quant calibrate` measures them on the merged model.",
+            )
+        )
+
+
+def _changes(plan: Plan) -> list[str]:
+    """What gives the output's layers other inputs, outputs or names than the source's."""
+    source, changes = plan.source, []
+    if plan.method.rotates:
+        changes.append("rotated")
+    folds_inputs = any(plan.folded_groups(block) for block in source.architecture.blocks)
+    folds_pre_scales = any(linear.pre_scale and name not in plan.multiplied for name, linear in source.projections())
+    if folds_inputs or folds_pre_scales or plan.method.rescales:
+        changes.append("rescaled")
+    if plan.output.is_relabelled:
+        changes.append("relabelled")
+    return changes
+
+
+FEW_TOKENS = 32
+
+
+def idle_expert_notes(layers: Mapping[str, ProjectionRecord]) -> Iterator[Note]:
+    """`layers` are the manifest's records, in which a routed expert's projections have its token count."""
+    experts = {name.rpartition(".")[0]: record for name, record in layers.items() if "tokens" in record}
+    idle = {name: record for name, record in experts.items() if record["tokens"] < FEW_TOKENS}
+    if not idle:
+        return
+    unused = sum(record["tokens"] == 0 for record in idle.values())
+    found = f"{len(idle)} of {len(experts)} experts saw fewer than {FEW_TOKENS} tokens, and {unused} of them none"
+    outcome = "Their scales come from their weights alone, so they are as sound as the others'."
+    if any(record["treatment"] == FITTED for record in idle.values()):
+        outcome = "They are rounded with little or no fitting: more varied text (--data, --samples) may reach them."
+    yield Note("idle_experts", f"{found}: {some(idle)}. {outcome}")

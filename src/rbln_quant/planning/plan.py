@@ -1,20 +1,68 @@
-"""The plan: what will be written, and by which method."""
+"""What the planner is given, and what it decides: what will be written, and by which method."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 
-from ..families import BlockSpec, Feed
+from ..declaration import as_tuple, declared
+from ..errors import RblnQuantError
+from ..families import BlockSpec, InputGroup
 from ..formats.describe import Source
-from ..formats.output import Output
 from ..notes import Note
-from ..options.declaration import as_tuple, declared
 from ..options.groups import JobOptions
+from ..output.layout import Output
+from ..output.serving import serving
 from ..quant.formats import Grid
 from ..results import Serving, Settings
-from ..sizing.serving import serving
+from ..targets import Target, npu_named
 from ..targets.scheme import QuantizationConfig
-from .presets import Preset
 from .steps import Method
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    command: str  # for the manifest and for messages
+    requantizes: bool  # it may round codes again that could be kept, and fit them to data
+    may_measure: bool  # activation and KV scales, where they are asked for or outdated
+    measures_all: bool  # every scale that the target can use, whatever the source has
+
+
+CONVERT = Preset(command="convert", requantizes=False, may_measure=False, measures_all=False)
+QUANTIZE = Preset(command="quantize", requantizes=True, may_measure=True, measures_all=False)
+CALIBRATE = Preset(command="calibrate", requantizes=False, may_measure=True, measures_all=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    source: Source
+    preset: Preset
+    options: JobOptions
+    target: Target
+
+    @cached_property
+    def kept(self) -> frozenset[str]:
+        """The projections that --keep-float names, and those that a runtime fuses with them."""
+        patterns, architecture = self.options.keep_float, self.source.architecture
+        if not patterns:
+            return frozenset()
+        if reason := self.target.unsupported_float(architecture):
+            raise RblnQuantError(f"--keep-float is not possible: {reason}, or drop the option.")
+        names, named = [name for name, _ in self.source.projections()], set[str]()
+        for pattern in patterns:
+            found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+            if not found:
+                raise RblnQuantError(
+                    f"--keep-float {pattern} matches no projection. They have names such as {names[0]}."
+                )
+            named.update(found)
+        kept = frozenset(name for fused in architecture.fused_projections() if named & set(fused) for name in fused)
+        if len(kept) == len(names):
+            raise RblnQuantError("--keep-float leaves nothing to quantize. Narrow it, or compile the float model.")
+        return kept
+
+    @property
+    def npu_has_fp8(self) -> bool:
+        return self.options.npu is None or npu_named(self.options.npu).fp8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +95,10 @@ class Plan:
     def needs_data(self) -> bool:
         return self.method.needs_data
 
-    def folded_feeds(self, block: BlockSpec) -> list[Feed]:
+    def folded_groups(self, block: BlockSpec) -> list[InputGroup]:
         """Where a block's input scales are folded away."""
         fold = self.method.fold_input_scales
-        return block.folded_feeds(fold.only_with_bias) if fold else []
+        return block.folded_groups(fold.only_with_bias) if fold else []
 
     def recipe(self) -> Settings:
         """What was asked for, as the manifest records it."""

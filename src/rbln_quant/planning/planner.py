@@ -6,18 +6,16 @@ from dataclasses import replace
 from ..errors import RblnQuantError
 from ..formats import scales
 from ..formats.describe import Source
-from ..formats.output import Output, as_target_takes
 from ..notes import Note
 from ..options.groups import JobOptions
+from ..output.layout import Output, as_target_takes
 from ..results import CARRIED, FITTED, FLOAT, ROUNDED
 from ..targets import LAYOUTS, check_npu, npu_named, target_for
 from ..targets.scheme import eight_bit_activations
 from .activations import SchemeChooser
 from .methods import choose_method
 from .notes import plan_notes
-from .plan import Plan
-from .presets import Preset
-from .request import Request
+from .plan import Plan, Preset, Request
 from .steps import Method
 from .weights import check_experts, choose_grid, choose_treatments, unfoldable_pre_scales
 
@@ -26,8 +24,8 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     """Headers and configs decide nearly everything. A local source's scales are read and checked as well."""
     given, plan = source, decide(source, preset, options)
     source = plan.source
-    if options.npu and (obstacle := plan.serving["npu_obstacle"]):
-        raise RblnQuantError(f"This would not be served on {options.npu}: {obstacle}. {_what_would_serve(plan, given)}")
+    if options.npu and (reason := plan.serving["npu_obstacle"]):
+        raise RblnQuantError(f"This would not be served on {options.npu}: {reason}. {_what_would_serve(plan, given)}")
     if source.checkpoint.local:
         scales.check_stray_biases(source)
         scales.check_carried(
@@ -80,8 +78,8 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
     scheme = chooser.scheme()
     if options.npu:
         check_npu(options.npu, scheme)
-    if obstacle := target.scheme_obstacle(scheme):
-        raise RblnQuantError(obstacle)
+    if reason := target.unsupported_scheme(scheme):
+        raise RblnQuantError(reason)
 
     method = choose_method(
         request,
@@ -128,9 +126,9 @@ def _nothing_to_calibrate(plan: Plan) -> RblnQuantError:
     """Only ways out that this NPU and this runtime allow."""
     target, npu, ways = plan.output.target, plan.options.npu, []
     activations = eight_bit_activations(plan.scheme.weights)
-    if not target.scheme_obstacle(replace(plan.scheme, activations=activations)):
+    if not target.unsupported_scheme(replace(plan.scheme, activations=activations)):
         ways.append(f"pass --activations {activations}")
-    if (not npu or npu_named(npu).fp8) and not target.cache_obstacle(plan.source.architecture, plan.scheme.weights):
+    if (not npu or npu_named(npu).fp8) and not target.unsupported_cache(plan.source.architecture, plan.scheme.weights):
         ways.append("pass --kv-cache fp8")
     ways.append("run `rbln-quant convert`")
     return RblnQuantError(

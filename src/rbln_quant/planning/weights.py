@@ -1,14 +1,14 @@
 """Choose the output's weight format, and each projection's way into it."""
 
 from ..errors import RblnQuantError
-from ..families import Feed
+from ..families import InputGroup
 from ..formats import scales
 from ..formats.describe import Linear
 from ..quant.formats import FORMATS, FP8, INT8, Grid, turns_off
 from ..results import CARRIED, FLOAT, RESCALED, ROUNDED, Treatment
 from ..targets import GROUP_SIZES
 from ..targets.scheme import QuantizationConfig
-from .request import Request
+from .plan import Request
 
 
 def _scales_fit(linear: Linear, grid: Grid) -> bool:
@@ -98,7 +98,7 @@ def _check_one_scale_suffices(request: Request, linears: list[Linear]) -> None:
     if not finer:
         return
     ways = "--sdk 0.12"
-    if not target.scheme_obstacle(QuantizationConfig(weights="int8")):
+    if not target.unsupported_scheme(QuantizationConfig(weights="int8")):
         ways += ", --weights int8"
     raise RblnQuantError(
         f"{target.name} has one fp8 scale per tensor and would load {finer[0].codes.tensor.name} ({finer[0]}) wrongly. "
@@ -145,7 +145,7 @@ def unfoldable_pre_scales(request: Request) -> set[str]:
     return names
 
 
-def _takes_pre_scale(request: Request, index: int, feed: Feed) -> bool:
+def _takes_pre_scale(request: Request, index: int, feed: InputGroup) -> bool:
     source, options = request.source, request.options
     block = source.blocks[index]
     if not feed.takes_gains or feed.float_readers or feed.bystanders:

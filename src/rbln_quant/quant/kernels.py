@@ -1,11 +1,14 @@
-"""Fused CPU loops. Each has a plain torch twin in `rounding`, `packing` or `sweep`, and gives the same bytes.
+"""Fused CPU loops. Each has a plain torch twin in `rounding`, `weight` or `solver`, and gives the same bytes.
 
 A row is widened into a buffer that stays in the cache, and every later step reads it there. The loops share one
 file because numba's cache does not notice a change to a helper in another.
 """
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numpy import float32 as f32
@@ -14,7 +17,27 @@ from numpy import uint32 as u32
 from torch import Tensor
 
 from .formats import NumberFormat
-from .jit import inline, kernel, summing_kernel
+
+# Without the GIL, so that threads share out the tiles; with IEEE division, so that loops vectorize.
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+
+def kernel(function: Callable, **options: Any) -> Any:
+    """Compile on first use, and cache beside the source or in the user's cache folder, if either can be written."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS, **options)(function)
+    except RuntimeError:  # numba found no folder to write to
+        return numba.njit(**_OPTIONS, **options)(function)
+
+
+def summing_kernel(function: Callable) -> Any:
+    """A kernel whose sums may be reordered. Never for arithmetic that decides a code."""
+    return kernel(function, fastmath={"reassoc"})
+
+
+def inline(function: Callable) -> Any:
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
 
 _SWEEP_ROWS = 512  # that are swept together, so that their block stays in the cache
 

@@ -1,5 +1,7 @@
 """Error-compensating rounding: the codes and scales that keep a linear's output, given its inputs' Hessian.
 
+One Hessian is gigabytes in a large model, so its factor takes one buffer and no copies.
+
 GPTQ (Frantar et al., 2022) rounds one column at a time and spreads its error over the columns still to come. It is
 written here as LDLQ (Chee et al., 2023), which gives the same codes from the Hessian's factor, with no inverse.
 
@@ -9,14 +11,109 @@ as [in, rows], so that a column of the weight is contiguous.
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from .factor import damped_cholesky, mean_energy
+from ..errors import RblnQuantError
+from . import kernels
 from .formats import NumberFormat
-from .rounding import fake_quantize, scale_for
-from .sweep import BLOCK, sweep
+from .rounding import fake_quantize, scale_for, to_codes
+
+_GATHER_VALUES = 1 << 24
+_BOOSTS = 8
+
+
+def mean_energy(hessians: Tensor) -> Tensor:
+    """[batch, 1]: the mean of the diagonal, or 1 if the inputs were all zero."""
+    mean = hessians.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
+    return mean.where(mean != 0, 1)
+
+
+def _reorder(matrices: Tensor, order: Tensor, out: Tensor) -> None:
+    rows = max(1, _GATHER_VALUES // order.numel())
+    for chosen, part in zip(order.split(rows, 1), out.split(rows, 1), strict=True):
+        picked = matrices.gather(1, chosen[..., None].expand_as(part))
+        torch.gather(picked, 2, order[:, None].expand_as(part), out=part)
+
+
+def damped_cholesky(matrices: Tensor, damping: Tensor, name: str, order: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The lower factor of each matrix + diag(damping) * boost, and the first boost of 1, 10, 100... that has one.
+
+    Rows and columns are taken in `order`.
+    """
+    buffer = matrices.new_empty(matrices.shape)
+    lower, diagonal = buffer.mT, buffer.diagonal(dim1=1, dim2=2)  # LAPACK works in place on columns
+    status, boosts = matrices.new_empty(len(matrices), dtype=torch.int32), matrices.new_ones(len(matrices), 1)
+    damping = damping if order is None else damping.expand_as(order).gather(1, order)
+    for _ in range(_BOOSTS):
+        if order is None:
+            buffer.copy_(matrices)
+        else:
+            _reorder(matrices, order, buffer)
+        diagonal.add_(damping * boosts)
+        torch.linalg.cholesky_ex(lower, out=(lower, status))
+        factored = (status == 0) & diagonal.isfinite().all(1)
+        if factored.all():
+            return lower, boosts
+        boosts = boosts.where(factored[:, None], boosts * 10)
+    raise RblnQuantError(f"The inputs of {name} are not finite on the calibration data. Check the model and the data.")
+
+
+def ridge_fit(
+    hessians: Tensor, crosses: Tensor, ridge: Tensor | float, name: str, *, priors: Tensor | None = None
+) -> Tensor:
+    """The [batch, out, in] maps that best predict a target from inputs x, given x'x and target'x.
+
+    They are shrunk towards `priors`, or else towards zero, and take the place of `crosses`.
+    """
+    ridges = ridge * (hessians.diagonal(dim1=1, dim2=2) + mean_energy(hessians)) / 2
+    lower, boosts = damped_cholesky(hessians, ridges, name)
+    fitted = (crosses if priors is None else crosses.addcmul_(priors, (ridges * boosts)[:, None])).mT
+    torch.linalg.solve_triangular(lower, fitted, upper=False, out=fitted)
+    return torch.linalg.solve_triangular(lower.mT, fitted, upper=True, out=fitted).mT
+
+
+BLOCK = 128  # the most columns in one sweep
+
+
+def sweep_plain(
+    values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat
+) -> None:
+    """Round a block of columns [batch, columns, rows] from the last to the first, and fill `codes`.
+
+    `errors` come in as the weights and leave as what their codes miss. `values` come in as the weights with the
+    feedback of other blocks, and leave as what rounding took off. `steps` is what a code is worth, for each column or
+    once for all. `feedback[:, k, j]` is the share of column j's error that goes to the earlier column k.
+    """
+    steps = steps.expand_as(values)
+    for j in reversed(range(values.shape[1])):
+        codes[:, j] = to_codes(values[:, j] / steps[:, j], format).float()
+        rounded = codes[:, j] * steps[:, j]
+        values[:, j] -= rounded
+        errors[:, j] -= rounded
+        values[:, :j] += feedback[:, :j, j, None] * errors[:, j, None]
+
+
+@cache
+def _has_triton() -> bool:
+    """CUDA builds of torch bring it."""
+    return find_spec("triton") is not None
+
+
+def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat) -> None:
+    if values.is_cpu:
+        for linear in zip(values, feedback, steps, codes, errors, strict=True):
+            kernels.sweep(*linear, format)
+    elif values.is_cuda and _has_triton():
+        from . import triton_sweep
+
+        triton_sweep.sweep(values, feedback, steps, codes, errors, format)
+    else:
+        sweep_plain(values, feedback, steps, codes, errors, format)
+
 
 _SMALLEST_SHARE = 2.0**-10  # of a row's widest scale, for a group of zeros
 _CACHED_VALUES = 1 << 17  # that a CPU takes through every candidate scale at once

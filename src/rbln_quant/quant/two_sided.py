@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .factor import damped_cholesky, mean_energy
+from .solver import damped_cholesky, mean_energy
 from .weight import from_codes
 
 _GROUPS = 16

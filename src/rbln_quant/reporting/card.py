@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..formats.checkpoint import CARD
-from ..formats.checksums import signed
 from ..formats.files import write_whole
-from ..formats.manifest import local_manifest, read_full_manifest, target_of
 from ..formats.repository import Folder
-from ..formats.saved import Saved, read_saved
-from ..formats.users_files import is_ours
+from ..output.checksums import signed
+from ..output.manifest import local_manifest, read_full_manifest, target_of
+from ..output.saved import Saved, read_saved
+from ..output.serving import with_current_serving
+from ..output.users_files import is_ours
 from ..results import Manifest, Measures
 from ..sizes import format_size
-from ..sizing.serving import with_current_serving
 from ..targets import FROM_MODEL
 from ..targets.scheme import QuantizationConfig
 from . import history
@@ -111,16 +111,16 @@ def _route(manifest: Manifest) -> str:
 
 
 def _use(manifest: Manifest) -> Iterator[str]:
-    lines, obstacle = next_commands("MODEL", manifest), manifest.get("serving_obstacle")
+    lines, reason = next_commands("MODEL", manifest), manifest.get("serving_obstacle")
     is_next = "compiled" not in manifest and not needs_calibration(manifest)
-    if is_next and not obstacle and not target_of(manifest).compiles_itself:
+    if is_next and not reason and not target_of(manifest).compiles_itself:
         lines.append(serve_command("MODEL-rbln"))
     if lines:
         yield "MODEL is this folder.\n\n```sh\n" + "\n".join(lines) + "\n```" + _route(manifest)
     if manifest.get("npu_obstacle"):
-        yield f"This runs only in transformers or on a GPU: {_text(obstacle)}."
-    elif obstacle:
-        yield f"It cannot be served as it is: {_text(obstacle)}."
+        yield f"This runs only in transformers or on a GPU: {_text(reason)}."
+    elif reason:
+        yield f"It cannot be served as it is: {_text(reason)}."
 
 
 def has_our_card(path: Path) -> bool:

@@ -9,18 +9,16 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
 from ..families import Architecture
-from ..formats.checksums import is_signed, signed
-from ..formats.manifest import grid_of, target_of
 from ..notes import Note
+from ..output.checksums import is_signed, signed
+from ..output.manifest import grid_of, target_of
 from ..results import COSINE_LIMITS, KL_LIMITS, Comparison, Evaluation, Manifest, Verified
 from ..sizes import format_size
 from ..targets.scheme import QuantizationConfig
 from . import history
-from .charts import error_map, range_charts
+from .charts import error_map, range_charts, size_against_kl
 from .comparing import beaten_by
-from .hardware import Fit, unverified
-from .hardware_checks import speed_words
-from .plot import size_against_kl
+from .hardware import Fit, speed_words, unverified
 from .summaries import error_references
 from .usage import argument, command, next_commands
 from .verdict import Verdict

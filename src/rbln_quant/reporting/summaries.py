@@ -1,12 +1,26 @@
 """Each command's result as a few lines for a terminal, ending in the command to run next."""
 
 import shlex
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..results import Compilation, Evaluation, Generation, Inspection, Manifest, Measures, Quantization, Report, Written
+from ..results import (
+    Compilation,
+    Evaluation,
+    Generation,
+    Inspection,
+    Manifest,
+    Measures,
+    Placement,
+    Quantization,
+    Report,
+    SchemeCandidate,
+    SizingResult,
+    Written,
+)
 from ..sizes import format_size
-from ..targets import FROM_MODEL
+from ..targets import DEFAULT_LAYOUT, FROM_MODEL
 from ..targets.scheme import QuantizationConfig
 from . import history
 from .usage import (
@@ -84,8 +98,8 @@ def written(result: Written) -> Iterator[str]:
         yield row("calibrated", f"on {data['tokens']} tokens ({data['data']}), effort {result['recipe']['effort']}")
     if result.get("pushed"):
         yield row("pushed to", result["pushed"])
-    if obstacle := result.get("npu_obstacle"):
-        yield row("runs", f"only in transformers or on a GPU: {obstacle}")
+    if reason := result.get("npu_obstacle"):
+        yield row("runs", f"only in transformers or on a GPU: {reason}")
     if result.get("route") == FROM_MODEL:
         yield row("route", "from_model: only `rbln-quant compile` can compile it, not optimum-rbln's from_pretrained")
     if result["export_call"] and not needs_calibration(result):
@@ -216,3 +230,45 @@ def reported(result: Report) -> Iterator[str]:
         yield row("compared", comparison)
     yield from (f"  - {warning}" for warning in result.get("warnings", []))
     yield from next_lines(shlex.join(["python", "-m", "webbrowser", result["url"]]))
+
+
+_WIDTH = 100
+_ROW = "{:<2}{:<12}{:<14}{:<7}{:>8}{:>11}{:>11}{:>6}{:>15}"
+
+
+def _figures(placement: Placement) -> list[object]:
+    sizes = [format_size(placement["weights"]), format_size(placement["kv_cache"])]
+    return [placement["num_devices"], *sizes, "yes" if placement["fits"] else "no", placement["max_batch_size"]]
+
+
+def _scheme(choice: SchemeCandidate) -> list[str]:
+    scheme = QuantizationConfig.from_dict(choice["quantization"])
+    layout = "" if choice["layout"] == DEFAULT_LAYOUT else f" ({choice['layout']})"
+    return [scheme.weights + layout, scheme.activation_words, scheme.kv_caches]
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
+def planned(result: SizingResult) -> Iterator[str]:
+    recommended = result["recommended"]
+    yield f"{result['source']}: {result['architecture']}"
+    yield (
+        f"{result['max_seq_len']} tokens at batch size {result['batch_size']}, on {result['npu']} devices of "
+        f"{format_size(result['available'])}. Sizes are per device."
+    )
+    yield ""
+    yield _ROW.format("", "scheme", "activations", "cache", "devices", "weights", "KV cache", "fits", "largest batch")
+    if result["unquantized"]:
+        yield _ROW.format("", "float", "fp16", "fp16", *_figures(result["unquantized"]))
+    for choice in result["candidates"]:
+        yield _ROW.format("*" if choice == recommended else "", *_scheme(choice), *_figures(choice))
+    yield ""
+    for refusal in result["not_offered"]:
+        yield from _wrapped(f"Not offered: {refusal}")
+    yield from _wrapped(f"* Recommended: {result['reason']}" if recommended else result["reason"])
+    if recommended:
+        yield ""
+        yield "Next (--json has the commands for every row):"
+        yield from (f"  {line}" for line in recommended["commands"])

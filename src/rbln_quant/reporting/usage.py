@@ -4,10 +4,10 @@ import json
 import shlex
 from pathlib import Path
 
+from ..declaration import as_flags
 from ..formats.files import local_path
-from ..formats.manifest import target_of
-from ..options.declaration import as_flags
 from ..options.groups import JobOptions
+from ..output.manifest import target_of
 from ..results import Manifest, Noted, Settings
 from ..targets import npu_for
 from ..targets.scheme import QuantizationConfig

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..formats.saved import Saved
 from ..notes import shared_notes, texts
+from ..output.saved import Saved
 from ..results import COSINE_LIMITS, KL_LIMITS, Evaluation, Manifest, Measures
 from . import history
 

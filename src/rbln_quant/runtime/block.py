@@ -1,18 +1,24 @@
-"""One decoder block on its way through the pipeline, and the folds that leave its function as it is."""
+"""One decoder block on its way through the pipeline: how it is read, and the folds that leave its function as it is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from ..families import Architecture, BlockSpec, Feed
+from ..families import Architecture, BlockSpec, InputGroup
+from ..formats import scales
+from ..formats.decode import merged_bias
+from ..formats.describe import Source
+from ..formats.reader import read_floats
+from ..output.layout import Output
+from ..planning import Plan
 from ..quant.formats import Grid
 from ..quant.matmul import product
 from ..results import FLOAT, Range, Treatment
 from .rounder import Rounder
-from .weights import StoredWeight, Weight, floats, scale_rows
+from .weights import StoredWeight, Weight, floats, scale_rows, stored_weight
 
 
 @dataclass
@@ -77,7 +83,7 @@ class Block:
                 rounder = Rounder(projection.weight, projection.grid, projection.treatment, search=search)
                 projection.weight, projection.error = rounder.whole()
 
-    def scale_input(self, feed: Feed, gain: Tensor | float) -> None:
+    def scale_input(self, feed: InputGroup, gain: Tensor | float) -> None:
         """Multiply the input of the feed's readers by `gain`, one number or one per channel, at its source."""
         gain = torch.as_tensor(gain).cpu()
         if feed.through == "norm":
@@ -102,13 +108,13 @@ class Block:
         if bias in self.vectors:
             self.vectors[bias] = self.vectors[bias] * gain
 
-    def rescale(self, feed: Feed, gain: Tensor) -> None:
+    def rescale(self, feed: InputGroup, gain: Tensor) -> None:
         """Multiply the input's channels by `gain` and divide the readers' columns by it: the same function."""
         self.scale_input(feed, gain)
         for name in feed.all_readers:
             self.projections[name].weight = self.floats(name) / gain
 
-    def fold_input_scale(self, feed: Feed) -> None:
+    def fold_input_scale(self, feed: InputGroup) -> None:
         """Divide the input by its scale at the source and multiply the weight scales by it: the same codes."""
         readers = [self.projections[name] for name in feed.readers]
         scale = max(reader.input_scale or 1.0 for reader in readers)
@@ -121,3 +127,65 @@ class Block:
             reader.folded_input_scale = scale
         for name in feed.float_readers:
             self.projections[name].weight = scale_rows(self.projections[name].weight, scale)
+
+
+def read_final_norm(source: Source) -> Tensor:
+    return read_floats(source.checkpoint.folder.path, source.final_norm)
+
+
+def read_float_block(source: Source, index: int) -> Block:
+    stored = source.blocks[index]
+    vectors = {name: read_floats(source.checkpoint.folder.path, tensor) for name, tensor in stored.vectors.items()}
+    for name in source.architecture.zero_biases:
+        vectors[name] = torch.zeros(source.architecture.blocks[index].vectors[name])
+    projections = {}
+    for name, linear in stored.linears.items():
+        projections[name] = Projection(stored_weight(source, linear))
+        if f"{name}.bias" in vectors:
+            vectors[f"{name}.bias"] = merged_bias(source.checkpoint.folder.path, linear, vectors[f"{name}.bias"])
+    return Block(index=index, architecture=source.architecture, projections=projections, vectors=vectors)
+
+
+def _read(output: Output, index: int, *, input_scales: bool, cache_scales: bool) -> Block:
+    source = output.source
+    block = read_float_block(source, index)
+    for name in block.spec.projections:
+        projection = block.projections[name]
+        projection.treatment = output.treatments[block.full_name(name)]
+        projection.grid = output.grids.get(block.full_name(name))
+        if input_scales and projection.grid:
+            projection.input_scale = scales.input_scale(source.checkpoint, source.blocks[index].linears[name])
+    if cache_scales and block.spec.attention:
+        block.kv_scales = scales.kv_scales(source, index)
+    return block
+
+
+def read_written_block(output: Output, index: int) -> Block:
+    scheme = output.scheme
+    return _read(output, index, input_scales=scheme.static_activations, cache_scales=scheme.quantizes_cache)
+
+
+def read_planned_block(plan: Plan, index: int) -> Block:
+    """With the plan's treatments, the scales that carry over, and its pre-scales folded where planned."""
+    block = _read(
+        plan.output,
+        index,
+        input_scales=plan.method.carry_input_scales,
+        cache_scales=plan.method.carry_cache_scales,
+    )
+    _fold_pre_scales(block, plan.multiplied)
+    return block
+
+
+def _fold_pre_scales(block: Block, multiplied: Set[str]) -> None:
+    for feed in block.spec.feeds:
+        if block.full_name(feed.readers[0]) in multiplied:
+            continue
+        gain = None  # the planner has checked that the readers agree on it
+        for name in feed.readers:
+            reader = block.projections[name]
+            if isinstance(reader.weight, StoredWeight) and reader.weight.column_gain is not None:
+                gain = reader.weight.column_gain
+                reader.weight = replace(reader.weight, column_gain=None)
+        if gain is not None:
+            block.scale_input(feed, gain)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RblnQuantError
-from ..formats.merging import decoder_for
+from ..formats.decode import decoder_for
 from ..formats.reader import finite
 from ..quant.matmul import product
 from ..quant.weight import QuantizedWeight, dense

@@ -8,21 +8,19 @@ from typing import Any
 from ..errors import RblnQuantError
 from ..formats.checkpoint import Checkpoint
 from ..formats.describe import Source, describe
-from ..formats.manifest import read_manifest
-from ..formats.output import read_output
 from ..formats.plausibility import check_plausible
 from ..formats.producers import SETTINGS_FILES
-from ..formats.turn_ends import stored_generation_settings
 from ..options.groups import JobOptions
+from ..output.layout import read_output
+from ..output.manifest import read_manifest
+from ..output.turn_ends import stored_generation_settings
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
 from ..targets.scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
-from .block import Block
-from .modules import empty_model, fill_block, set_weight
-from .outer import check_outer_tensors, fill_outer, set_head
-from .reading import read_final_norm, read_float_block, read_planned_block, read_written_block
+from .block import Block, read_final_norm, read_float_block, read_planned_block, read_written_block
+from .model import check_outer_tensors, empty_model, fill_block, fill_outer, set_head, set_weight
 from .weights import table_reader
 
 
@@ -31,7 +29,7 @@ def _layout_for(source: Source) -> str:
 
 
 @dataclass(frozen=True)
-class Runnable:
+class ModelLoader:
     source: Source
     scheme: QuantizationConfig | None  # None for a model in float
     read_block: Callable[[int], Block]
@@ -39,11 +37,11 @@ class Runnable:
     contents: Contents | None = None  # None for a model in float
 
     @classmethod
-    def in_float(cls, source: Source) -> "Runnable":
+    def in_float(cls, source: Source) -> "ModelLoader":
         return cls(source, None, partial(read_float_block, source))
 
     @classmethod
-    def as_planned(cls, plan: Plan) -> "Runnable":
+    def as_planned(cls, plan: Plan) -> "ModelLoader":
         if plan.source.checkpoint.local:
             for note in check_plausible(plan.source):
                 log.warning("%s", note)
@@ -52,14 +50,14 @@ class Runnable:
         )
 
     @classmethod
-    def as_stored(cls, checkpoint: Checkpoint) -> "Runnable":
+    def as_stored(cls, checkpoint: Checkpoint) -> "ModelLoader":
         """Our own output as it is, a producer's checkpoint as `convert` would write it, or a float model."""
         if not checkpoint.local:
             cls._of(describe(checkpoint))  # whatever the headers show is refused before a download
         return cls._of(describe(checkpoint.download(SETTINGS_FILES)))
 
     @classmethod
-    def _of(cls, source: Source) -> "Runnable":
+    def _of(cls, source: Source) -> "ModelLoader":
         if manifest := read_manifest(source.checkpoint.folder):
             output = read_output(source, manifest)
             return cls(
@@ -70,9 +68,9 @@ class Runnable:
         return cls.in_float(source)
 
     @classmethod
-    def as_scheme(cls, checkpoint: Checkpoint, scheme: QuantizationConfig) -> "Runnable":
+    def as_scheme(cls, checkpoint: Checkpoint, scheme: QuantizationConfig) -> "ModelLoader":
         source = describe(checkpoint.download(SETTINGS_FILES))
-        if scheme.dynamic and (fault := SDKS[DEFAULT_SDK].dynamic_obstacle(source.architecture)):
+        if scheme.dynamic and (fault := SDKS[DEFAULT_SDK].unsupported_dynamic_inputs(source.architecture)):
             raise RblnQuantError(f"This model has biases, and {fault}: drop dynamic.")
         options = JobOptions(
             layout=_layout_for(source),

@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..formats.decode import tiles
-from ..formats.merging import decoder_for
+from ..formats.decode import decoder_for, tiles
 from ..formats.reader import finite, not_finite
 from ..quant.formats import Grid
 from ..quant.rounding import (

@@ -1,7 +1,7 @@
 """Run transformers' own model a block at a time, with no more than a block's weights in memory."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +15,71 @@ from ..formats.describe import Source
 from ..progress import track
 from ..quant.matmul import product
 from .attention import UNPADDED
-from .block import Block
-from .hooks import input_of, replaying
-from .modules import empty_model, fill_block, set_weight
-from .outer import check_outer_tensors, empty_outer, fill_outer, holding_rows, set_head
-from .reading import read_final_norm
+from .block import Block, read_final_norm
+from .model import (
+    check_outer_tensors,
+    empty_model,
+    empty_outer,
+    fill_block,
+    fill_outer,
+    holding_rows,
+    set_head,
+    set_weight,
+)
 from .weights import table_reader
+
+
+@contextmanager
+def watching_input(module: nn.Module, see: Callable[[Tensor], object]) -> Iterator[None]:
+    def hook(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        see(inputs[0])
+
+    with module.register_forward_pre_hook(hook):
+        yield
+
+
+@contextmanager
+def watching_output(module: nn.Module, see: Callable[[Any], object]) -> Iterator[None]:
+    def hook(_: nn.Module, inputs: object, output: object) -> None:
+        see(output)
+
+    with module.register_forward_hook(hook):
+        yield
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass."""
+
+
+def input_of(module: nn.Module, forward: Callable[[], object]) -> Tensor:
+    """Run `forward` only until it calls `module`, and return the first thing that it passes."""
+    return inputs_of(module, forward)[0]
+
+
+def inputs_of(module: nn.Module, forward: Callable[[], object]) -> tuple[Tensor, ...]:
+    seen = []
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen.append(inputs)
+        raise _ReachedError
+
+    try:
+        with module.register_forward_pre_hook(stop):
+            forward()
+    except _ReachedError:
+        return seen[0]
+    raise AssertionError(f"the forward pass never reached its {type(module).__name__}")
+
+
+@contextmanager
+def replaying(module: nn.Module, output: object) -> Iterator[None]:
+    """Have a module return `output` without computing it."""
+    module.forward = lambda *args, **kwargs: output
+    try:
+        yield
+    finally:
+        del module.forward
+
 
 Inputs = dict[str, Tensor]  # input_ids, and whatever else the model's processor gives
 

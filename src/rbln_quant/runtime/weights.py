@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..formats.decode import decoder_for
 from ..formats.describe import Linear, Source
-from ..formats.merging import decoder_for
 from ..formats.reader import read_floats
 from ..quant.matmul import product
 from ..quant.weight import QuantizedWeight, dense

@@ -1,1 +1,1 @@
-"""How much of a device a model takes, on how many it is served, and by which command."""
+"""The `plan` command: from configs alone, which schemes an NPU takes and on how many devices."""

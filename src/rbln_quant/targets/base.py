@@ -2,13 +2,52 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..families import Architecture, Shape
-from ..quant.formats import Grid, NumberFormat
-from .compressed_tensors import compressed_tensors_config
+from ..quant.formats import FORMATS, Grid, NumberFormat
 from .scheme import QuantizationConfig
+
+
+def _arguments(dtype: str, strategy: str, *, dynamic: bool = False, **more: Any) -> dict[str, Any]:
+    kind = "float" if dtype == "fp8" else "int"
+    return {
+        "num_bits": FORMATS[dtype].bits,
+        "type": kind,
+        "symmetric": True,
+        "strategy": strategy,
+        "dynamic": dynamic,
+        **more,
+    }
+
+
+def compressed_tensors_config(
+    scheme: QuantizationConfig, grid: Grid, ignored: Sequence[str], *, packed: bool = False
+) -> dict[str, Any]:
+    weights, inputs = _arguments(grid.format.name, "channel"), None
+    if grid.block_size and grid.format.is_float:
+        weights = _arguments("fp8", "block", block_structure=list(grid.block_size))
+        # vLLM recognises its block kernels by these activations.
+        inputs = _arguments("fp8", "group", dynamic=True, group_size=grid.block_size[1])
+    elif grid.block_size:
+        weights = _arguments(grid.format.name, "group", group_size=grid.block_size[1])
+    if scheme.input_format:
+        inputs = _arguments(scheme.activations, "token" if scheme.dynamic else "tensor", dynamic=scheme.dynamic)
+
+    kind = "float-quantized" if grid.format.is_float else "int-quantized"
+    if packed:
+        kind = "pack-quantized"
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "format": kind}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": kind,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": list(ignored),
+        "kv_cache_scheme": _arguments("fp8", "tensor") if scheme.quantizes_cache else None,
+    }
 
 
 @dataclass(frozen=True)
@@ -83,22 +122,22 @@ class Target(ABC):
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
         """Refuse a model or an NPU that this runtime cannot run, whatever the scheme."""
 
-    def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
+    def unsupported_scheme(self, scheme: QuantizationConfig) -> str | None:
         """Why this runtime cannot run the scheme, with a way out."""
         return None
 
-    def dynamic_obstacle(self, architecture: Architecture) -> str | None:
+    def unsupported_dynamic_inputs(self, architecture: Architecture) -> str | None:
         """Why integer inputs cannot have a scale for each token."""
         return None
 
     def fold(self, scheme: QuantizationConfig, architecture: Architecture) -> Fold | None:
         return None
 
-    def float_obstacle(self, architecture: Architecture) -> str | None:
+    def unsupported_float(self, architecture: Architecture) -> str | None:
         """Why no projection can stay in float, with a way out."""
         return None
 
-    def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
+    def unsupported_cache(self, architecture: Architecture, weights: str) -> str | None:
         """Why there can be no fp8 KV cache."""
         if any(architecture.windows):
             return "the model has a sliding window, with which the SDK cannot keep an fp8 cache"
@@ -118,11 +157,11 @@ class Target(ABC):
         """Whether this runtime's class has no head but the embedding."""
         return False
 
-    def npu_obstacle(self, contents: Contents) -> str | None:
+    def unsupported_on_npu(self, contents: Contents) -> str | None:
         """Why the output runs on no NPU, at any size."""
         return None
 
-    def deployment_obstacle(self, contents: Contents, deployment: Deployment) -> str | None:
+    def unsupported_deployment(self, contents: Contents, deployment: Deployment) -> str | None:
         """Why it cannot be served at these sizes, with a way out. The rules of `compile` hold those of the SDK."""
         return None
 
@@ -131,7 +170,7 @@ class Target(ABC):
         return None
 
     def serving_flags(self, contents: Contents, deployment: Deployment) -> list[str]:
-        """What `vllm serve` must be told, where there is no obstacle. A compiled folder tells it everything."""
+        """What `vllm serve` must be told, where there is no reason. A compiled folder tells it everything."""
         return []
 
     def route_name(self, architecture: Architecture) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
-from ..families.tower_settings import TowerConfig
+from ..families.towers import TowerConfig
 from ..quant.formats import INT4, Grid, NumberFormat
 from .base import Contents, Fold, ProjectionKeys, Target
 from .npus import ATOM, AttentionLimits, Npu
@@ -49,25 +49,25 @@ class Optimum(Target):
     def route(self, architecture: Architecture) -> Route:
         return route_of(architecture.model_type)
 
-    def model_obstacle(self, architecture: Architecture) -> str | None:
+    def unsupported_model(self, architecture: Architecture) -> str | None:
         """Why this release cannot run the model, with a way out."""
         if architecture.has_experts and architecture.model_type not in self.expert_families:
             return (
                 f"{architecture.class_name} is a mixture-of-experts model, for which {self.name} has no class. "
                 "Use --layout vllm, which quantizes the experts too."
             )
-        if obstacle := self.route(architecture).obstacle(architecture):
-            return f"{self.name} would run this model wrongly: {obstacle}. Use --layout vllm, for a GPU."
+        if reason := self.route(architecture).reason(architecture):
+            return f"{self.name} would run this model wrongly: {reason}. Use --layout vllm, for a GPU."
         return None
 
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
-        if obstacle := self.model_obstacle(architecture):
-            raise RblnQuantError(obstacle)
+        if reason := self.unsupported_model(architecture):
+            raise RblnQuantError(reason)
 
-    def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
-        return self.route(architecture).cache_obstacle or super().cache_obstacle(architecture, weights)
+    def unsupported_cache(self, architecture: Architecture, weights: str) -> str | None:
+        return self.route(architecture).unsupported_cache or super().unsupported_cache(architecture, weights)
 
-    def dynamic_obstacle(self, architecture: Architecture) -> str | None:
+    def unsupported_dynamic_inputs(self, architecture: Architecture) -> str | None:
         return "the SDK gets biases wrong with dynamic int8" if architecture.has_biases else None
 
     def fold(self, scheme: QuantizationConfig, architecture: Architecture) -> Fold | None:
@@ -77,7 +77,7 @@ class Optimum(Target):
             return Fold(only_with_bias=True, fault="SDK 0.12 multiplies biases by the input scale")
         return None
 
-    def float_obstacle(self, architecture: Architecture) -> str | None:
+    def unsupported_float(self, architecture: Architecture) -> str | None:
         """Where `compile` builds the model itself, any linear can be a plain one."""
         route = self.route(architecture)
         if route.name == FROM_MODEL and not route.split:
@@ -156,16 +156,16 @@ class OldOptimum(Optimum):
     def route(self, architecture: Architecture) -> Route:
         return Route(usual_chunk=super().route(architecture).usual_chunk)
 
-    def model_obstacle(self, architecture: Architecture) -> str | None:
-        if obstacle := super().model_obstacle(architecture):
-            return obstacle
+    def unsupported_model(self, architecture: Architecture) -> str | None:
+        if reason := super().unsupported_model(architecture):
+            return reason
         if architecture.model_type == "gemma2":
             return f"{self.name} has no gemma2 class: use --sdk 0.12."
         if architecture.model_type in NEW_ROUTES:
             return f"{self.name} is not known to run a quantized {architecture.class_name}: use --sdk 0.12."
         return None
 
-    def scheme_obstacle(self, scheme: QuantizationConfig) -> str | None:
+    def unsupported_scheme(self, scheme: QuantizationConfig) -> str | None:
         if scheme.weights not in self.weights:
             return f"{self.name} has no {scheme.weights} weights: use --sdk 0.12, or --weights int4."
         if scheme.integer_inputs:
@@ -174,11 +174,11 @@ class OldOptimum(Optimum):
             return f"{self.name} drops KV scales unless the weights are fp8: use --sdk 0.12, or --kv-cache fp16."
         return None
 
-    def cache_obstacle(self, architecture: Architecture, weights: str) -> str | None:
-        obstacle = super().cache_obstacle(architecture, weights)
-        if not obstacle and weights != "fp8":
+    def unsupported_cache(self, architecture: Architecture, weights: str) -> str | None:
+        reason = super().unsupported_cache(architecture, weights)
+        if not reason and weights != "fp8":
             return f"{self.name} drops KV scales unless the weights are fp8 (--sdk 0.12 keeps them)"
-        return obstacle
+        return reason
 
     def projection_keys(self, contents: Contents, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
         keys = super().projection_keys(contents, name, shape, grid)

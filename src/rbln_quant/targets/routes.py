@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..families import Architecture
-from ..families.tower_settings import TowerConfig
+from ..families.towers import TowerConfig
 from ..results import Settings
 
 FROM_PRETRAINED, FROM_MODEL = "from_pretrained", "from_model"
@@ -33,8 +33,8 @@ class Route:
     prefills_at_once: bool = False  # a prompt is bidirectional, so it must fit one chunk; windows are ignored
     causal_full_layers: bool = False  # only sliding layers see an image whole, where the vendor lets all layers
     eager_fault: str | None = None  # why only flash attention is right
-    cache_obstacle: str | None = None
-    obstacle: Callable[[Architecture], str | None] = lambda architecture: None
+    unsupported_cache: str | None = None
+    reason: Callable[[Architecture], str | None] = lambda architecture: None
 
     @property
     def name(self) -> str:
@@ -110,15 +110,15 @@ NEW_ROUTES = {
         _NESTED,
         tower_options=_pooled_tower,
         image_tokens=lambda architecture: TowerConfig(architecture).count("default_output_length"),
-        cache_obstacle=_FLOAT_CACHE,
+        unsupported_cache=_FLOAT_CACHE,
         causal_full_layers=True,
-        obstacle=_causal_images,
+        reason=_causal_images,
         guard_key="n_embd",  # this class counts its layers itself
     ),
     "gemma4_text": Route(
         loader_fault=_FAILS,
         decoder_options=lambda chunk: _causal_text(128),
-        cache_obstacle=_FLOAT_CACHE,
+        unsupported_cache=_FLOAT_CACHE,
         guard_key="n_embd",
         guard_gap="it is given neither `quantization` nor `use_inputs_embeds`",
     ),

@@ -8,12 +8,22 @@ from typing import Any, ClassVar
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
 from ..quant.formats import FP8, INT4, INT8, Grid, NumberFormat
-from .base import Contents, Deployment, ProjectionKeys, Target
-from .compressed_tensors import compressed_tensors_config
-from .experts import loading_obstacle
-from .native_models import has_own_class, model_obstacle
-from .native_sizes import paging, width_obstacle
+from .base import Contents, Deployment, ProjectionKeys, Target, compressed_tensors_config
+from .native import has_own_class, paging, unsupported_model, unsupported_width
 from .npus import npu_named
+
+# transformers stacks these families' experts as it loads them. For the others it knows only stacks, in float.
+_STACKED_ON_LOADING = ("qwen2_moe", "qwen3_moe", "mixtral")
+
+
+def unsupported_loading(architecture: Architecture) -> str | None:
+    if not architecture.has_experts or architecture.model_type in _STACKED_ON_LOADING:
+        return None
+    return (
+        f"transformers' from_pretrained cannot read quantized experts into a {architecture.class_name}, and would "
+        "leave them random. `rbln_quant.load` gives that class with these weights."
+    )
+
 
 GROUP_SIZES = (128, 64)
 _FP8_BLOCK = (128, 128)
@@ -71,20 +81,20 @@ class Vllm(Target):
     def needs_tie(self, architecture: Architecture) -> bool:
         return architecture.model_type == "gemma2" and not architecture.headless
 
-    def npu_obstacle(self, contents: Contents) -> str | None:
+    def unsupported_on_npu(self, contents: Contents) -> str | None:
         architecture = contents.architecture
-        if obstacle := model_obstacle(architecture, contents.scheme.weights):
-            return obstacle
+        if reason := unsupported_model(architecture, contents.scheme.weights):
+            return reason
         if self.needs_tie(architecture) and not contents.tied:
             return f"it has a head of its own, for which vLLM's {architecture.class_name} has no place"
-        return width_obstacle(contents, devices=1)
+        return unsupported_width(contents, devices=1)
 
-    def deployment_obstacle(self, contents: Contents, deployment: Deployment) -> str | None:
+    def unsupported_deployment(self, contents: Contents, deployment: Deployment) -> str | None:
         length, context = deployment.max_seq_len, contents.architecture.context
         if length > context:
             return f"vLLM takes no length beyond the model's {context} positions: lower --max-seq-len"
-        if obstacle := width_obstacle(contents, deployment.num_devices):
-            return f"{obstacle}: change --num-devices"
+        if reason := unsupported_width(contents, deployment.num_devices):
+            return f"{reason}: change --num-devices"
         if paging(contents, length) is None:
             return f"no cache block that vllm-rbln takes suits {length} tokens of this model: change --max-seq-len"
         return None
@@ -107,7 +117,7 @@ class Vllm(Target):
         return list(map(str, flags))
 
     def notes(self, contents: Contents) -> list[str]:
-        notes = [*filter(None, [loading_obstacle(contents.architecture)]), *_ragged_block_notes(contents)]
+        notes = [*filter(None, [unsupported_loading(contents.architecture)]), *_ragged_block_notes(contents)]
         if _has_fp8_experts(contents) and contents.scheme.quantizes_cache:
             notes.append("Under quant_method fp8, vLLM uses the KV scales only if it is given --kv-cache-dtype fp8.")
         if contents.grid.group_size:

@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import RblnQuantError
 from ..checkpoint import Checkpoint
 from ..header import FLOAT_DTYPES, FP8_DTYPES
-from ..stored import WEIGHT_SCALES
+from ..storage import WEIGHT_SCALES
 from .autoround import AutoRound
 from .awq import Awq
 from .base import Producer

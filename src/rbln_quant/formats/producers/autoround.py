@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
-from ..stored import Module, Storage
+from ..storage import Module, Storage
 from .awq import awq_storage
 from .base import AUTOROUND_FILE, Producer, Settings
 from .gptq import gptq_storage
-from .settings import Keys, lower
-from .shared_keys import PACKED_INTEGERS
+from .settings import PACKED_INTEGERS, Keys, lower
 
 # Each packing, without its "auto_round:", as the checkpoint_format or AWQ version that stores the same.
 _PACKINGS = {

@@ -1,13 +1,11 @@
 """The GEMM layout of AutoAWQ, which GPTQModel and auto-round also write, and Quark's variant of it."""
 
 from ..checkpoint import Checkpoint
-from ..stored import Field, Module, Storage, expect
-from .base import AUTOAWQ_FILE, AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings
+from ..storage import Field, Module, Storage, expect
+from .base import AUTOAWQ_FILE, AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings, group_block
 from .gptq import with_dynamic
 from .quark import EXPORT, pack_method
-from .settings import Keys, lower
-from .shared_keys import PACKED_INTEGERS
-from .storages import group_block
+from .settings import PACKED_INTEGERS, Keys, lower
 
 _LAYOUT = ("version", "format", "checkpoint_format")
 _DEFAULTS = {"bits": 4, "group_size": 128}

@@ -10,11 +10,18 @@ from ...errors import RblnQuantError
 from ...families import Shape
 from ..checkpoint import CONFIG
 from ..header import TensorInfo
-from ..stored import Field, Inputs, Module, Storage, contradiction, expect
-from .base import AUTOROUND_FILE, Producer
-from .settings import Keys, lower, refusal, stated
-from .shared_keys import AUTOROUND, RUN_TIME_TRANSFORM
-from .storages import block_of, byte_storage, e2m1_storage, group_block, square_block, with_zero_point
+from ..storage import Field, Inputs, Module, Storage, contradiction, expect
+from .base import (
+    AUTOROUND_FILE,
+    Producer,
+    block_of,
+    byte_storage,
+    e2m1_storage,
+    group_block,
+    square_block,
+    with_zero_point,
+)
+from .settings import AUTOROUND, RUN_TIME_TRANSFORM, Keys, lower, refusal, stated
 
 # compressed-tensors 0.3 to 0.21.
 _FORMATS = (

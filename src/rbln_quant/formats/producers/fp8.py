@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from ..checkpoint import Checkpoint
-from ..stored import Inputs, Module, Storage
-from .base import AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings
+from ..storage import Inputs, Module, Storage
+from .base import AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings, byte_storage, square_block
 from .gptq import with_dynamic
-from .settings import Keys, lower
-from .shared_keys import AUTOROUND, GPTQMODEL, GPTQMODEL_RULE
-from .storages import byte_storage, square_block
+from .settings import AUTOROUND, GPTQMODEL, GPTQMODEL_RULE, Keys, lower
 
 # A weight's dtype says which of these it has.
 _FORMATS = ("fp8", "e4m3", "e5m2", "e4m3fn", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")

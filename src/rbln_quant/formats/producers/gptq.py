@@ -3,10 +3,9 @@
 import re
 
 from ...errors import RblnQuantError
-from ..stored import Field, Module, Storage, expect
-from .base import AUTOAWQ_FILE, AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings
-from .shared_keys import PACKED_INTEGERS
-from .storages import group_block
+from ..storage import Field, Module, Storage, expect
+from .base import AUTOAWQ_FILE, AUTOROUND_FILE, GPTQMODEL_FILE, Producer, Settings, group_block
+from .settings import PACKED_INTEGERS
 
 _DEFAULTS = {"bits": 4, "group_size": 128, "sym": False, "desc_act": False}
 

@@ -4,10 +4,9 @@ from typing import Any
 
 from ...errors import RblnQuantError
 from ..checkpoint import CONFIG, Checkpoint
-from ..stored import Field, Inputs, Module, Storage, expect
-from .base import Producer
+from ..storage import Field, Inputs, Module, Storage, expect
+from .base import Producer, block_of, byte_storage, e2m1_storage, group_block, square_block
 from .settings import Keys, lower
-from .storages import block_of, byte_storage, e2m1_storage, group_block, square_block
 
 _SETTINGS = "hf_quant_config.json"
 

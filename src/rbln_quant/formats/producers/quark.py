@@ -7,11 +7,9 @@ from ...errors import RblnQuantError
 from ...families import Shape
 from ..checkpoint import CONFIG, Checkpoint
 from ..header import FLOAT_DTYPES
-from ..stored import Field, Inputs, Module, Storage, expect
-from .base import Producer
-from .settings import Keys
-from .shared_keys import RUN_TIME_TRANSFORM
-from .storages import byte_storage, e2m1_storage, group_block, square_block, with_zero_point
+from ..storage import Field, Inputs, Module, Storage, expect
+from .base import Producer, byte_storage, e2m1_storage, group_block, square_block, with_zero_point
+from .settings import RUN_TIME_TRANSFORM, Keys
 
 _DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "e5m2", "fp4": "e2m1", "uint4": "int4"}
 

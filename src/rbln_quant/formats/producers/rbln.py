@@ -1,10 +1,9 @@
 """Our own output for SDK 0.9 and 0.8, whose quantization_config is the vendor's `quantization` dict."""
 
 from ...targets.optimum import OLD_QUANT_METHOD
-from ..stored import WEIGHT_SCALES, Inputs, Module, Storage
-from .base import Producer
+from ..storage import WEIGHT_SCALES, Inputs, Module, Storage
+from .base import Producer, byte_storage
 from .settings import Keys
-from .storages import byte_storage
 
 
 class Rbln(Producer):

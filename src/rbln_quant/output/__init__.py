@@ -1,0 +1,1 @@
+"""How our outputs are stored: tensors, the manifest, checksums, saved results, staging and pushing."""

@@ -1,0 +1,1 @@
+"""The NPU's operators over a whole model, and generation."""

@@ -1,0 +1,241 @@
+"""`plan`: put each scheme on devices by the rules of `compile`, recommend one, and give its commands."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..declaration import as_flags
+from ..errors import RblnQuantError
+from ..families import Architecture
+from ..formats.companions import has_tokenizer
+from ..options.commands import DEFAULT_LENGTH, PlanOptions
+from ..options.groups import HubOptions
+from ..output.manifest import target_of
+from ..output.serving import NO_TOKENIZER, deployment_of, served_counts, written_contents
+from ..reporting.usage import argument, command, serve_command
+from ..results import Placement, SchemeCandidate, SizingResult
+from ..sizes import format_size
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, SDKS, Optimum, npu_named
+from ..targets.compile_rules import resolve
+from ..targets.graph import GraphOptions
+from ..targets.memory import check_devices, device_notes, fewest_devices, fits, largest_batch, memory, preferred_counts
+from ..targets.npus import USUAL_DEVICE_COUNTS, npu_notes
+from ..targets.scheme import QuantizationConfig
+from .offers import Offer, offers
+from .outline import ConfigOnlyModel
+
+
+def _devices(placement: Placement) -> str:
+    return "1 device" if placement["num_devices"] == 1 else f"{placement['num_devices']} devices"
+
+
+def _in_words(choice: SchemeCandidate) -> str:
+    scheme = QuantizationConfig.from_dict(choice["quantization"])
+    words = f"{scheme.weights} weights"
+    if choice["layout"] != DEFAULT_LAYOUT:
+        words += f" in the {choice['layout']} layout"
+    if scheme.input_format:
+        words += f" and {scheme.activations} activations"
+    if scheme.quantizes_cache:
+        words += f" with an {scheme.kv_caches} KV cache"
+    return words
+
+
+def _nothing_fits(candidates: list[SchemeCandidate], available: int) -> str:
+    nearest = min(candidates, key=lambda choice: choice["weights"] + choice["kv_cache"])
+    way_out = "Use more devices, or a shorter --max-seq-len."
+    if nearest["weights"] > available:
+        way_out = "Use more devices, an NPU with more memory, or a smaller model."
+    elif nearest["max_batch_size"]:
+        way_out = f"Use more devices, a shorter --max-seq-len, or --batch-size {nearest['max_batch_size']}."
+    return (
+        f"Nothing fits. On {_devices(nearest)}, even {_in_words(nearest)} need "
+        f"{format_size(nearest['weights'] + nearest['kv_cache'])} of each one's {format_size(available)}. {way_out}"
+    )
+
+
+def recommend(
+    candidates: list[SchemeCandidate], unquantized: Placement | None, *, available: int, is_ready: bool
+) -> tuple[SchemeCandidate | None, str]:
+    """Of those that need the fewest devices, the first: `candidates` has the most accurate first."""
+    fitting = [choice for choice in candidates if choice["fits"]]
+    if not fitting:
+        return None, _nothing_fits(candidates, available)
+    best = min(fitting, key=lambda choice: (choice["num_devices"] not in USUAL_DEVICE_COUNTS, choice["num_devices"]))
+    scheme, first = QuantizationConfig.from_dict(best["quantization"]), candidates[0]
+    if is_ready:
+        return best, f"rbln-quant has already written it with {_in_words(best)}, and it fits {_devices(best)}."
+
+    sentences = [f"Use {_in_words(best)} on {_devices(best)}."]
+    if best is first:
+        sentences.append("No other scheme is expected to lose less accuracy, and none makes do with fewer devices.")
+    else:
+        needs = f"need {_devices(first)}" if first["fits"] else f"do not fit {_devices(first)}"
+        sentences.append(
+            f"Of the schemes that fit so few, it should lose the least accuracy; {_in_words(first)} lose less, "
+            f"but {needs}."
+        )
+    if scheme.weight_format.is_coarse:
+        sentences.append("In the benchmarks int4 loses far more than 8 bits do, and fitting it to text is slow.")
+    if scheme.quantizes_cache:
+        sentences.append("An fp8 cache harms some models much more than others.")
+    if unquantized and unquantized["fits"] and unquantized["num_devices"] <= best["num_devices"]:
+        sentences.append(f"The float model fits {_devices(unquantized)} too, and loses nothing.")
+    sentences.append("The order is that of benchmarks on a small model; `rbln-quant evaluate` measures this one.")
+    return best, " ".join(sentences)
+
+
+def _folder_for(outline: ConfigOnlyModel, label: str) -> str:
+    """In the working folder, or beside the source if the working folder is inside that."""
+    if outline.folder is None:
+        return argument(f"{Path(outline.name).name}-{label}")
+    source = outline.folder.resolve()
+    parent = source.parent if Path.cwd().is_relative_to(source) else Path()
+    return argument(parent / f"{source.name}-{label}")
+
+
+def _label(offer: Offer) -> str:
+    parts = [offer.scheme.weights]
+    if offer.scheme.input_format:
+        parts.append("a8")
+    if offer.scheme.quantizes_cache:
+        parts.append("kv8")
+    if offer.target.layout != DEFAULT_LAYOUT:
+        parts.append(offer.target.layout)
+    return "-".join(parts)
+
+
+def _serve(model: str, outline: ConfigOnlyModel, offer: Offer, graph: GraphOptions) -> list[str]:
+    if not outline.lacks_weights and not has_tokenizer(outline.checkpoint.folder):
+        return []
+    return [serve_command(model, *offer.target.serving_flags(offer.contents, deployment_of(graph)))]
+
+
+def commands_for(outline: ConfigOnlyModel, offer: Offer | None, graph: GraphOptions, hub: HubOptions) -> list[str]:
+    """Without an offer, for the float model as it is."""
+    model, which_model, commands = argument(outline.name), as_flags(hub.part(HubOptions).changed()), []
+    compiled = _folder_for(outline, "rbln")
+    if offer and offer.job:
+        (preset, job), output = offer.job, _folder_for(outline, _label(offer))
+        commands.append(command(preset.command, model, "-o", output, *as_flags(job.changed()), *which_model))
+        model, which_model, compiled = output, [], f"{output}-rbln"
+    if offer and offer.target.compiles_itself:
+        return [*commands, *_serve(model, outline, offer, graph)]
+    sizes = {name: getattr(graph, name) for name in ("npu", "max_seq_len", "batch_size", "num_devices")}
+    flags = [*as_flags(sizes), *which_model]
+    return [
+        *commands,
+        command("compile", model, *flags, "--dry-run"),
+        command("compile", model, "-o", compiled, *flags),
+    ]
+
+
+TIGHT = 0.9  # of a device's memory
+
+
+def _length(options: PlanOptions, architecture: Architecture) -> int:
+    if options.max_seq_len:
+        return options.max_seq_len
+    usual, _ = resolve(GraphOptions(npu=options.npu), architecture, scheme=None, sdk=SDKS[DEFAULT_SDK])
+    return min(DEFAULT_LENGTH, usual.max_seq_len or DEFAULT_LENGTH)
+
+
+def _place(outline: ConfigOnlyModel, offer: Offer | None, asked: GraphOptions, options: PlanOptions) -> Placement:
+    """Without an offer, the float model as it is."""
+    architecture = offer.contents.architecture if offer else outline.architecture
+    scheme, target = (offer.scheme, offer.target) if offer else (None, SDKS[DEFAULT_SDK])
+    counts = served_counts(asked, offer.contents, target) if offer else preferred_counts(architecture, target)
+    most = max((n for n in counts if n in USUAL_DEVICE_COUNTS), default=1)
+    devices = asked.num_devices or fewest_devices(asked, architecture, scheme, target, among=counts) or most
+    check_devices(devices, architecture, target)
+    graph = replace(asked, num_devices=devices)
+    if offer and (reason := target.unsupported_deployment(offer.contents, deployment_of(graph))):
+        raise RblnQuantError(f"With {target.name} it would not be served: {reason}.")
+    if isinstance(target, Optimum):
+        graph, _ = resolve(graph, architecture, scheme=scheme, sdk=target)
+    use = memory(graph, architecture, scheme, target)
+    notes = [*(offer.notes if offer else ()), *device_notes(devices, architecture)]
+    free = use["available"] - use["weights"] - use["kv_cache"]
+    if 0 <= free < (1 - TIGHT) * use["available"]:
+        notes.append(
+            f"The fit is tight: {format_size(free)} of each device is left for the compiler's buffers. "
+            "If that is too little, use more devices, a smaller batch or a shorter length."
+        )
+    return Placement(
+        num_devices=devices,
+        fits=fits(use),
+        weights=use["weights"],
+        kv_cache=use["kv_cache"],
+        max_batch_size=largest_batch(use, graph.batch_size or 1),
+        commands=commands_for(outline, offer, graph, options),
+        notes=notes,
+    )
+
+
+def _offers(outline: ConfigOnlyModel, npu: str) -> tuple[list[Offer], list[str]]:
+    if not outline.manifest or not outline.manifest["quantization"]:
+        return offers(outline, npu)
+    contents, target = written_contents(outline.manifest, outline.architecture), target_of(outline.manifest)
+    target.check_model(outline.architecture, npu)
+    if reason := target.unsupported_on_npu(contents):
+        return [], [f"{outline.name} runs only in transformers or on a GPU: {reason}."]
+    return [Offer(contents=contents, target=target, notes=tuple(target.notes(contents)))], []
+
+
+def _notes(outline: ConfigOnlyModel, options: PlanOptions, length: int) -> list[str]:
+    notes, context = list(map(str, npu_notes(options.npu))), outline.architecture.context
+    if length < context and not options.max_seq_len:
+        notes.append(f"This is for {length} of the model's {context} positions; --max-seq-len sets it.")
+    if length > context:
+        notes.append(f"--max-seq-len {length} is beyond the {context} positions that the model was made for.")
+    if outline.lacks_weights:
+        notes.append(f"No weights are beside this config. In the commands, replace {outline.name} with the model.")
+    elif not has_tokenizer(outline.checkpoint.folder):
+        notes.append(f"{outline.name} cannot be served as it is: {NO_TOKENIZER}.")
+    if outline.quantized and not outline.manifest:
+        notes.append(
+            f"The source is already quantized ({outline.producer.name}), and no scheme undoes that loss. "
+            "`rbln-quant inspect` reads its headers, and says which of its codes and scales can be kept as they are."
+        )
+    return notes
+
+
+def choose(outline: ConfigOnlyModel, options: PlanOptions) -> SizingResult:
+    architecture, candidates = outline.architecture, []
+    offered, refusals = _offers(outline, options.npu)
+    if not offered:
+        raise RblnQuantError(" ".join(refusals[:2]))
+    length, batch_size = _length(options, architecture), options.batch_size or 1
+    graph = replace(options.part(GraphOptions), max_seq_len=length, batch_size=batch_size)
+    broken_rules = []
+    for offer in offered:
+        try:
+            placement = _place(outline, offer, graph, options)
+        except RblnQuantError as error:
+            broken_rules.append(str(error))
+        else:
+            candidates.append(
+                SchemeCandidate(quantization=offer.scheme.to_dict(), layout=offer.target.layout, **placement)
+            )
+    if not candidates:
+        raise RblnQuantError(broken_rules[0])
+
+    compiles_in_float = not (outline.quantized or architecture.relabelling)
+    unquantized = _place(outline, None, graph, options) if compiles_in_float else None
+    available = npu_named(options.npu).memory
+    recommended, reason = recommend(candidates, unquantized, available=available, is_ready=bool(outline.manifest))
+    notes = _notes(outline, options, length) + (recommended["notes"] if recommended else [])
+    return SizingResult(
+        source=outline.name,
+        revision=outline.checkpoint.folder.revision,
+        architecture=architecture.class_name,
+        npu=options.npu,
+        max_seq_len=length,
+        batch_size=batch_size,
+        available=available,
+        candidates=candidates,
+        unquantized=unquantized,
+        not_offered=list(dict.fromkeys(refusals + broken_rules)),
+        recommended=recommended,
+        reason=reason,
+        notes=[*notes, "The compiler's own buffers are not counted, and no figure has been checked on an NPU."],
+    )
