@@ -16,8 +16,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from subjects import released
-
 HERE = Path(__file__).parent
 OURS = [sys.executable, "-m", "rbln_quant"]
 CONVERSIONS = {
@@ -46,7 +44,6 @@ def size(folder):
 class Bench:
     def __init__(self, args, work):
         self.args, self.work, self.out = args, work, work / "out"
-        self.released = [*released(work), *OURS[1:]]
 
     def timed(self, words, source=None, keep=False, cached=False):
         """This process stays small, since a child's peak memory starts from its parent's."""
@@ -91,8 +88,8 @@ class Bench:
         small, few = self.work / "small", ["--samples", "1", "--seq-len", "16"]
         make = f"import subjects, pathlib; subjects.first_layers({self.args.model!r}, 1, pathlib.Path({str(small)!r}))"
         self.timed(["env", f"PYTHONPATH={HERE}", sys.executable, "-c", make])
-        for start, mode in [(OURS, "fp8"), (OURS, "int4"), (self.released, "int4")]:
-            self.timed([*start, "quantize", small / "source", "-o", self.out, *CALIBRATIONS[mode], *few])
+        for mode in CALIBRATIONS:
+            self.timed([*OURS, "quantize", small / "source", "-o", self.out, *CALIBRATIONS[mode], *few])
 
     def depth(self):
         for kind in CONVERSIONS:
@@ -141,13 +138,9 @@ class Bench:
     def layer(self):
         source, data, chance = self.model("bf16", 1), self.work / "ids.jsonl", random.Random(0)
         data.write_text("".join(json.dumps(chance.choices(range(32000), k=512)) + "\n" for _ in range(32)))
-        words = {
-            mode: ["quantize", source, "-o", self.out, *each, "--data", data] for mode, each in CALIBRATIONS.items()
-        }
-        print(f"| fp8 calibration, one 8B layer | {self.timed([*OURS, *words['fp8']], source)} | | |")
-        ours, theirs = (self.timed([*start, *words["int4"]], source) for start in (OURS, self.released))
-        ratios = f"{theirs.seconds / ours.seconds:.2f}x as fast, {ours.memory / theirs.memory:.2f}x the memory"
-        print(f"| int4 calibration, one 8B layer | {ours} | 0.1.0: {theirs} | {ratios} |")
+        for mode, options in CALIBRATIONS.items():
+            ours = self.timed([*OURS, "quantize", source, "-o", self.out, *options, "--data", data], source)
+            print(f"| {mode} calibration, one 8B layer | {ours} | | |")
 
     def startup(self):
         for words in (["--help"], ["inspect", self.model("gptq", 4)]):

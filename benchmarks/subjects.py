@@ -1,21 +1,6 @@
 """What several benchmarks measure on or against. Imports wait, since a timed child starts with its parent's memory."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
-
-RELEASE = "f915de8"  # 0.1.0
-
-
-def released(work):
-    """The words that start a Python whose rbln_quant is 0.1.0."""
-    folder = work / RELEASE
-    if not folder.exists():
-        folder.mkdir(parents=True)
-        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=Path(__file__).parent.parent)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return ["env", f"PYTHONPATH={folder / 'src'}", sys.executable]
 
 
 def downloaded(model):

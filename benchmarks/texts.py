@@ -1,4 +1,4 @@
-"""int4 by effort and by calibration text, beside llm-compressor and 0.1.0, each scored on several kinds of text.
+"""int4 by effort and by calibration text, beside llm-compressor, each scored on several kinds of text.
 
 Outputs and scores stay in --work, so a second run does only what is missing.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import transformers
-from subjects import first_layers, released, write_default_samples
+from subjects import first_layers, write_default_samples
 
 import rbln_quant
 
@@ -25,7 +25,7 @@ OURS = {
     "own": "--data {own}",
     "mixed": "--data builtin --data {own}",
 }
-JOBS = ["fast", "peer", "0.1.0", "balanced", "best", "own", "mixed"]
+JOBS = ["fast", "peer", "balanced", "best", "own", "mixed"]
 
 
 def build(job, args, model, folder):
@@ -35,8 +35,6 @@ def build(job, args, model, folder):
     if job == "peer":
         ids = write_default_samples(model, args.samples, folder.with_suffix(".jsonl"))
         words = [args.peer_python, HERE / "peer.py", "spinquant", model, folder, ids]
-    elif job == "0.1.0":
-        words = [*released(folder.parent), *quantize]
     else:
         words = [sys.executable, *quantize, *samples, *(word.format(own=args.own) for word in OURS[job].split())]
     start = time.perf_counter()

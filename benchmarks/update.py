@@ -12,22 +12,16 @@ KINDS = "{texts}/encyclopaedia.txt {texts}/fiction.txt {texts}/maths.jsonl {text
 SMALL, MEDIUM, LARGE = (f"--model HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 PEER = "--peer-python {peer}"
 ABLATION = "ablation.py {texts}/choosing.txt --work {work}/ablation"
-DOUBTFUL = "balancing|entry-refit|sink|trials|outputs"
 # Each table's commands. The last one prints it.
 TABLES = {
     "int4": [f"texts.py {KINDS} --own {{texts}}/calibration.txt {PEER} --work {{work}}"],
-    "int4 at size": [f"texts.py {KINDS} {LARGE} --layers 2 --samples 32 --only 0.1.0|balanced --work {{work}}"],
+    "int4 at size": [f"texts.py {KINDS} {LARGE} --layers 2 --samples 32 --only balanced --work {{work}}"],
     "lambada": [
         f"texts.py {MEDIUM} --samples 16 --only balanced|peer {PEER} --work {{work}}",
         "lambada.py {texts}/lambada.jsonl {work}/SmolLM2-360M-Instruct-all --count 500",
     ],
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
-    "int4 ablation in depth": [f"{ABLATION} {SMALL} --samples 48 --only {DOUBTFUL} --windows 32"],
-    "int4 ablation of balancing": [f"{ABLATION} {MEDIUM} --samples 16 --only balancing --windows 24"],
-    "int4 ablation at size": [f"{ABLATION} {LARGE} --layers 2 --samples 16 --only {DOUBTFUL} --windows 6"],
-    "fp8 ablation": [f"{ABLATION} {MEDIUM} --layers 4 --scheme fp8"],
-    "fp8 ablation in depth": [f"{ABLATION} {SMALL} --scheme fp8 --only keys|refit --windows 64"],
     "speed": [f"speed.py {{texts}}/calibration.txt {PEER} --only disk rounding calibration layer --work {{work}}"],
     "operations": ["operations.py"],
 }

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "src" / "rbln_quant" / "compiler"))
+sys.path.append(str(Path(__file__).parent.parent / "src" / "rbln_quant"))
 
 
 def main():

@@ -91,8 +91,8 @@ def test_folds_keep_the_float_logits(fold, variant):
     ("options", "bound"),
     [
         ({"weights": "int4"}, 0.85),
-        ({"weights": "int8", "activations": "int8", "static": True}, 1.15),
-        ({"weights": "fp8", "activations": "fp8"}, 1.05),
+        ({"weights": "int8", "activations": "int8", "static": True}, 0.98),
+        ({"weights": "fp8", "activations": "fp8"}, 0.98),
     ],
 )
 def test_fitting_against_plain_rounding_on_unseen_tokens(options, bound, variant, tmp_path):

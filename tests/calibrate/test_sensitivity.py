@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import SMALL, TEXT, family_model, relative, shards, token_ids
+from support import SMALL, TEXT, family_model, relative, shards, token_ids, write_rows
 from tiny_models import MODELS, outputs, tiny
 from tiny_vision import tiny_vision, vision_logits
 
@@ -58,12 +58,11 @@ def test_best_beats_balanced_on_the_same_tokens(tmp_path):
 
 
 def check_best(source, ids, expected, folder):
-    """With so few tokens it need not beat rounding."""
-    errors = {}
+    errors, data = {}, write_rows(folder / "ids.jsonl", token_ids(64, 48, seed=1).tolist())
     for effort in ("fast", "best"):
-        rbln_quant.quantize(source, folder / effort, weights="int8", effort=effort, **SMALL)
+        rbln_quant.quantize(source, folder / effort, weights="int8", effort=effort, data=data, seq_len=64, samples=48)
         errors[effort] = relative(rbln_quant.load(folder / effort)(input_ids=ids)[0], expected)
-    assert errors["best"] < 2 * errors["fast"]
+    assert errors["best"] < errors["fast"]
 
 
 @pytest.mark.parametrize("name", [name for name, (kind, _, _) in MODELS.items() if name in (kind, "qwen3 embeddings")])

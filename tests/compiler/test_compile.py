@@ -140,7 +140,7 @@ def test_an_export_without_a_compiled_model_is_a_failure(tracing_compiler, out, 
 
 def test_the_printed_call_runs(tmp_path):
     call = rbln_quant.convert(CORPUS / "ct-fp8-kv", tmp_path / 'it\'s "here"')["export_call"]
-    setup = f"""import sys; sys.path.append({str(ROOT / "src" / "rbln_quant" / "compiler")!r})
+    setup = f"""import sys; sys.path.append({str(ROOT / "src" / "rbln_quant")!r})
 from sdk import operators, stand_in; stand_in.install("{REBEL}", 1); operators.register("rbln_custom_ops")\n"""
     subprocess.run([sys.executable, "-c", setup + call], check=True)
     assert (tmp_path / 'it\'s "here"-rbln' / "rbln_config.json").exists()

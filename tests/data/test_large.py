@@ -83,7 +83,7 @@ def test_one_huge_record_is_refused(name, form, tmp_path, refused):
 
 MEASURE = """
 import resource, sys
-from rbln_quant.data.locating import locate
+from rbln_quant.data.sources import locate
 from rbln_quant.data.tokenizer import load_tokenizer
 from rbln_quant.data.calibration_set import load_samples
 from rbln_quant.data.windows import scoring_windows

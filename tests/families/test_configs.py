@@ -65,8 +65,8 @@ def test_our_reading_is_transformers_own(family, variant, tmp_path):
     try:
         theirs = from_transformers(settings, tmp_path)
     except Exception:
-        assert variant in ("null heads", "no window")  # which some classes reject
-        return
+        assert variant in ("null heads", "no window")
+        pytest.skip("transformers rejects this config for this family")
     ours = Architecture(settings)
     written = from_transformers(ours.float_config(), tmp_path)
     assert meaning(written) == meaning(theirs)

@@ -137,7 +137,7 @@ def test_resuming_gives_the_bytes_of_an_unbroken_run(job, error, deep, out, laye
 
 KILLED = """
 import os, signal, sys, rbln_quant
-from rbln_quant.formats.writer import ShardWriter
+from rbln_quant.output.writer import ShardWriter
 put = ShardWriter.put
 ShardWriter.put = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if "layers.3.mlp" in a[1] else put(*a)
 rbln_quant.quantize(sys.argv[1], sys.argv[2], weights="int4", samples=4, seq_len=64)

@@ -31,9 +31,9 @@ main()
 FREEZING = """
 import os, subprocess, time
 import torch
-from rbln_quant.runtime import heartbeat
+from rbln_quant.runtime import ranks as beats
 from rbln_quant.runtime.ranks import join_ranks
-heartbeat.BEAT, heartbeat.SILENCE, heartbeat.GRACE = 0.1, 3, 0.5
+beats.BEAT, beats.SILENCE, beats.GRACE = 0.1, 3, 0.5
 with join_ranks(torch.device("cpu")) as ranks:
     leader = int(ranks.broadcast(torch.tensor([os.getpid()])))
     time.sleep(4 * ranks.rank)

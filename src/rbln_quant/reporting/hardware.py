@@ -45,7 +45,7 @@ def _route_inferences(sdk: Optimum, architecture: Architecture) -> Iterator[str]
 
 
 def unverified(manifest: Manifest, architecture: Architecture | None) -> Iterator[str]:
-    """Those rows of docs/verification.md that bear on this output."""
+    """Those points of docs/verification.md that bear on this output."""
     scheme, target = QuantizationConfig.from_dict(manifest["quantization"]), target_of(manifest)
     yield "The NPU computes in 16 bits, and the simulator in 32. Only `rbln-quant verify` measures a server."
     if reason := manifest.get("npu_obstacle"):

@@ -49,7 +49,8 @@ def _fake_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def paged_name(flash: bool, causal: bool, phase: str, fp8: bool) -> str:
-    return f"paged_{'flash_' * flash}{'causal_' * causal}attn_{phase}{'_kv_fp8' * fp8}"
+    words = {"paged": True, "flash": flash, "causal": causal, "attn": True, phase: True, "kv_fp8": fp8}
+    return "_".join(word for word, applies in words.items() if applies)
 
 
 def _operators() -> Iterator[Operator]:
