@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 HERE = Path(__file__).parent
 OURS = [sys.executable, "-m", "rbln_quant"]
@@ -20,14 +21,22 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
+class Cost(NamedTuple):
+    seconds: float
+    memory: float  # GB, of the largest process
+
+    def __str__(self):
+        return f"{self.seconds:.0f} s, {self.memory:.2f} GB"
+
+
 def timed(words, work):
-    """Seconds, peak memory in GB, and the output. This process is still small, as a child's peak starts from it."""
+    """The cost, and the output. This process is still small, as a child's peak starts from it."""
     with (work / "out").open("w") as out, (work / "log").open("w") as log:
         start, process = time.perf_counter(), subprocess.Popen(list(map(str, words)), stdout=out, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{words} failed:\n{(work / 'log').read_text()[-2000:]}")
-    return f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB", (work / "out").read_text()
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9), (work / "out").read_text()
 
 
 def decode_into(model, folder):

@@ -3,6 +3,8 @@
 peer.py model-free SOURCE OUT                   bf16 -> per-channel fp8, no data
 peer.py fp8|int4|spinquant SOURCE OUT TEXT      calibrated on 32 x 512 tokens, or on every line of ids in a .jsonl
 peer.py block-fp8 SOURCE OUT TEXT SAMPLES       experts too, with KV scales from SAMPLES x 512 tokens
+peer.py nvfp4 SOURCE OUT                        experts in weight-only NVFP4, attention in block fp8
+peer.py nvfp4-rounding SOURCE OUT               a block-fp8 checkpoint's experts to NVFP4, by the library's own steps
 """
 
 import json
@@ -15,6 +17,45 @@ def model_free(source, out):
 
     ignore = ["lm_head", "model.embed_tokens"]
     model_free_ptq(source, out, scheme="FP8_DYNAMIC", ignore=ignore, max_workers=2, device="cpu")
+
+
+def nvfp4(source, out):
+    import torch
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    attention = preset_name_to_scheme("FP8_BLOCK", [r"re:.*self_attn\..*_proj$"])
+    groups = {"experts": preset_name_to_scheme("NVFP4A16", [r"re:.*experts\..*_proj$"]), "attention": attention}
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    oneshot(model=model, recipe=[QuantizationModifier(config_groups=groups)])
+    model.save_pretrained(out, save_compressed=True)
+    AutoTokenizer.from_pretrained(source).save_pretrained(out)
+
+
+def nvfp4_rounding(source, out):
+    """It reads no fp8 source, so it is given each matrix in bfloat16, and only its own work is timed."""
+    import time
+
+    import torch
+    from compressed_tensors.compressors import compress_module
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor.entrypoints.model_free import lifecycle
+    from safetensors import safe_open
+
+    scheme, seconds = preset_name_to_scheme("NVFP4A16", ["Linear"]), 0.0
+    for path in sorted(Path(source).glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in [key for key in list(file.keys()) if ".experts." in key and key.endswith(".weight")]:
+                scale = file.get_tensor(f"{key}_scale_inv").repeat_interleave(128, 0).repeat_interleave(128, 1)
+                weight = (file.get_tensor(key).float() * scale).to(torch.bfloat16)
+                start = time.perf_counter()
+                module = lifecycle.initialize_quantized_linear(weight, scheme, "cpu")
+                lifecycle.calibrate_weight(module)
+                compress_module(module)
+                seconds += time.perf_counter() - start
+    Path(out).write_text(str(seconds))
 
 
 def recipe(mode):
@@ -62,7 +103,8 @@ def calibrated(mode, source, out, text, samples=32):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "model-free":
-        model_free(*sys.argv[2:])
+    data_free = {"model-free": model_free, "nvfp4": nvfp4, "nvfp4-rounding": nvfp4_rounding}
+    if sys.argv[1] in data_free:
+        data_free[sys.argv[1]](*sys.argv[2:])
     else:
         calibrated(*sys.argv[1:])

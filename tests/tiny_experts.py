@@ -6,6 +6,7 @@ from functools import cache
 import torch
 import transformers
 from compressed_tensors.compressors import unpack_from_int32
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from support import CORPUS, edited, random_model, read_json, saved, tensors
 from tiny_vision import DEEP_STACK, QWEN3_VL_TEXT, QWEN_TOKENS
 
@@ -21,6 +22,21 @@ MIXTURES = {
     "mixtral": NUMBERED,
     "granitemoe": NUMBERED | GRANITE | {"tie_word_embeddings": True},
 }
+LATENT = {"kv_lora_rank": 512, "q_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
+LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 4, "moe_intermediate_size": 128}
+LATENT |= {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+YARN |= {"beta_fast": 32.0, "beta_slow": 1.0}
+INDEXED = LATENT | {"index_n_heads": 16, "index_head_dim": 128, "index_topk": 32}
+# Of sizes that vllm-rbln takes.
+LARGE = {
+    "deepseek_v2": LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek_v32": INDEXED,
+    "axk2": INDEXED | {"qk_nope_head_dim": 128, "v_head_dim": 128},
+    "minimax_m2": {"num_local_experts": 4, "partial_rotary_factor": 0.5},
+    "gpt_oss": {"num_local_experts": 4, "sliding_window": 64, "rope_parameters": YARN | {"truncate": False}},
+}
 BY_ROLE = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -29,9 +45,16 @@ def auto_class(folder):
     return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
 
+def distance(a, b):
+    """The median token's error, since a token whose routing flips is far off however small the cause."""
+    return float(((a - b).norm(dim=-1) / b.norm(dim=-1)).median())
+
+
 def loaded(folder, unexpected=()):
     """In transformers, which must take every tensor."""
-    model, report = auto_class(folder).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = auto_class(folder).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
     report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not key.endswith(unexpected)]
     assert not any(report.values()), report
     return model.requires_grad_(False)
@@ -48,6 +71,18 @@ def published(family):
     config = transformers.AutoConfig.for_model(family, **parts, **QWEN_TOKENS)
     torch.manual_seed(0)
     return saved(transformers.AutoModelForImageTextToText.from_config(config), folder)
+
+
+@cache
+def large(family, **changes):
+    sizes = SIZES | {"head_dim": 64, "intermediate_size": 256, "max_position_embeddings": 2048}
+    folder = random_model(CORPUS / f"large {family} {changes}", family, **sizes | LARGE[family] | changes)
+
+    def change(stored):
+        for key in [key for key in stored if key.endswith(("correction_bias", "_proj_bias"))]:
+            stored[key] = (0.1 * torch.randn_like(stored[key])).bfloat16().float()  # as vLLM holds them
+
+    return edited(folder, CORPUS / f"large {family} {changes} with biases", change)
 
 
 def _unstack(stored):
@@ -79,6 +114,12 @@ def _decode(stored, bits):
     for name in [key.removesuffix("_packed") for key in stored if key.endswith("_packed")]:
         codes = unpack_from_int32(stored.pop(f"{name}_packed"), bits, stored.pop(f"{name}_shape"))
         stored[name] = codes * stored.pop(f"{name}_scale")
+    for name in [key.removesuffix("_scale_2") for key in stored if key.endswith("_scale_2")]:
+        levels = unpack_fp4_from_uint8(stored[name], len(stored[name]), 2 * stored[name].shape[1], torch.float32)
+        scale = stored.pop(f"{name}_scale").float() * stored.pop(f"{name}_scale_2")
+        stored[name] = levels * scale.repeat_interleave(16, 1)
+    for key in [key for key in stored if key.endswith("weight_scale") and stored[key].ndim == 4]:
+        stored[f"{key}_inv"] = stored.pop(key)[:, 0, :, 0]
     for name in [key.removesuffix("_scale_inv") for key in stored if key.endswith("_scale_inv")]:
         rows, columns = stored[name].shape
         scale = torch.kron(stored.pop(f"{name}_scale_inv"), torch.ones(128, 128))
@@ -113,6 +154,8 @@ def decoded(output, folder, bits=8):
         _decode(stored, bits)
         _stack(stored)
 
+    if read_json(output / "config.json")["model_type"] == "gpt_oss":  # which transformers decodes itself
+        return loaded(output).float()
     model = loaded(edited(output, folder, change, lambda config: config.pop("quantization_config")), ("_scale",))
     stored = tensors(output)
     transformers.AttentionInterface.register("fp8_cache", _attention_with_fp8_cache)

@@ -17,6 +17,9 @@ GRANITE = {
 }
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE |= {"original_max_position_embeddings": 32, "rope_theta": 1e6}
+MINISTRAL3_ROPE = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048, "rope_theta": 1e4}
+MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+ONLY_NATIVE = ("exaone4", "glm4")
 
 # Each model's type, the class that it is written as, and its settings.
 MODELS = {
@@ -39,6 +42,18 @@ MODELS = {
         "Gemma4ForCausalLM",
         GEMMA4 | {"hidden_size_per_layer_input": 8, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
+    "gemma4 with experts": (
+        "gemma4_text",
+        "Gemma4ForCausalLM",
+        GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 4, "moe_intermediate_size": 32},
+    ),
+    "exaone4": (
+        "exaone4",
+        "Exaone4ForCausalLM",
+        {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "glm4": ("glm4", "Glm4ForCausalLM", {}),
+    "ministral3": ("ministral3", "MistralForCausalLM", {"rope_parameters": MINISTRAL3_ROPE}),
     "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM", QWEN3_5_TEXT),
     "phi": ("phi", "PhiForCausalLM", {"num_key_value_heads": 4}),
     "opt": ("opt", "OPTForCausalLM", {"num_key_value_heads": 4, "ffn_dim": 128, "init_std": 0.1}),
@@ -65,6 +80,8 @@ MODELS = {
 
 def scales_for(model_type):
     """The activation options that fold the most into this family's tensors."""
+    if model_type in ONLY_NATIVE:
+        return {"kv_cache": "fp16" if model_type == "exaone4" else "fp8"}
     if model_type == "phi":  # it has biases, and nothing before its last linear can take a scale
         return {"activations": "fp16"}
     return {"activations": "int8", "static": not model_type.startswith(("gemma4", "qwen3_5", "exaone4_5"))}

@@ -19,6 +19,7 @@ from rbln_quant.options.groups import JobOptions
 from rbln_quant.planning import Plan
 from rbln_quant.planning.plan import CALIBRATE, CONVERT, QUANTIZE, Preset
 from rbln_quant.planning.planner import make_plan
+from rbln_quant.quant.formats import FP8
 from rbln_quant.targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, LAYOUTS, REBEL, SDKS
 from rbln_quant.targets.compile_rules import resolve
 from rbln_quant.targets.graph import GraphOptions
@@ -44,7 +45,13 @@ class Shapes(Checkpoint):
 
 def _config(family: ModelSpec | Relabelling, class_name: str) -> dict:
     """transformers' defaults, but for the depth, and the attention over images that published models have."""
-    decoder = {"num_hidden_layers": LAYERS}
+    decoder = {"num_hidden_layers": LAYERS, "num_experts_per_tok": 2, "n_routed_experts": 8}
+    if family.model_type == "deepseek_v2":  # whose default is no published model's
+        decoder["moe_intermediate_size"] = 1536
+    if family.model_type == "axk2":  # the large model's, since the small one's cache is too narrow to be served
+        decoder |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    if isinstance(family, Relabelling) and family.config_key:
+        decoder = {family.config_key: decoder}
     if isinstance(family, ModelSpec) and family.config_key:
         decoder = {family.config_key: decoder | {"use_bidirectional_attention": family.bidirectional}}
     return {"model_type": family.model_type, "architectures": [class_name], **decoder}
@@ -76,11 +83,11 @@ def _source(config: dict, folder: Folder, *, in_fp8: bool) -> Source:
 
 
 def _plans(source: Source, preset: Preset) -> dict[str, Plan]:
-    """For fp8 weights, by each layout that takes the model."""
-    plans = {}
+    """For fp8 weights, or the only ones that the family takes, by each layout that takes the model."""
+    plans, weights = {}, "mxfp4" if SDK.unsupported_weights(source.architecture, FP8) else "fp8"
     for layout in LAYOUTS:
         try:
-            plans[layout] = make_plan(source, preset, JobOptions(weights="fp8", layout=layout))
+            plans[layout] = make_plan(source, preset, JobOptions(weights=weights, layout=layout))
         except RblnQuantError:
             continue
     return plans
@@ -89,7 +96,7 @@ def _plans(source: Source, preset: Preset) -> dict[str, Plan]:
 def _written(plans: dict[str, Plan]) -> str:
     if not plans:
         return "no"
-    return "yes" if DEFAULT_LAYOUT in plans else f"`--layout {next(iter(plans))}`"
+    return "yes" if DEFAULT_LAYOUT in plans else f"{next(iter(plans))} layout"
 
 
 def _measured(plans: dict[str, Plan]) -> str:
@@ -98,7 +105,7 @@ def _measured(plans: dict[str, Plan]) -> str:
     layout, plan = next(iter(plans.items()))
     formats = {"activations": plan.scheme.activations, "cache": plan.scheme.kv_caches}
     parts = ", ".join(part for part, dtype in formats.items() if dtype != "fp16")
-    return parts if layout == DEFAULT_LAYOUT else f"{parts}, with `--layout {layout}`"
+    return parts if layout == DEFAULT_LAYOUT else f"{parts}, in the {layout} layout"
 
 
 def _route(plan: Plan | None) -> str | None:
@@ -115,12 +122,15 @@ def _route(plan: Plan | None) -> str | None:
 def _served_natively(source: Source) -> str:
     def is_served(weights: str) -> bool:
         job = JobOptions(weights=weights, layout=EXPERTS_LAYOUT, effort="fast")
-        return not make_plan(source, QUANTIZE, job).serving["npu_obstacle"]
+        try:
+            return not make_plan(source, QUANTIZE, job).serving["npu_obstacle"]
+        except RblnQuantError:
+            return False
 
     weights = list(filter(is_served, WEIGHTS))
     if not weights:
         return "no"
-    return "yes" if len(weights) == len(WEIGHTS) else f"{', '.join(weights)} only"
+    return ", ".join(weights)
 
 
 def _row(config: dict, folder: Folder) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 from support import ATOM, TEXT, read_json, relative, token_ids
-from tiny_experts import MIXTURES
-from tiny_models import MODELS, outputs, scales_for, tiny
+from tiny_experts import LARGE, MIXTURES
+from tiny_models import MODELS, ONLY_NATIVE, outputs, scales_for, tiny
 from tiny_vision import VISION_MODELS
 
 import rbln_quant
@@ -18,7 +18,7 @@ DATA = {"samples": 8, "seq_len": 128}
 
 def test_no_family_is_left_out():
     tested = {model_type for model_type, _, _ in (*MODELS.values(), *VISION_MODELS.values())}
-    assert tested | MIXTURES.keys() == FAMILIES.keys()
+    assert tested | MIXTURES.keys() | LARGE.keys() | {"mistral3"} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -34,6 +34,10 @@ def test_family(name, tmp_path):
 
     scales = scales_for(MODELS[name][0])
     rbln_quant.quantize(source, folded, weights="int8", effort="balanced", **scales, **DATA)
+    if name in ONLY_NATIVE:  # tests/server has the rest
+        assert 0 < rbln_quant.evaluate(folded, reference=source, data=TEXT, samples=2, seq_len=64)["kl"] < 0.02
+        assert len(rbln_quant.generate(folded, "The", max_new_tokens=3)["tokens"]) == 3
+        return
     assert relative(outputs(folded, ids), expected) < 0.15
 
     rbln_quant.calibrate_scales(plain, calibrated, **scales, **DATA)

@@ -1,6 +1,7 @@
 """Every mixture of experts through every command, against transformers and the vendor's own class."""
 
 import importlib.util
+from collections import Counter
 
 import pytest
 import torch
@@ -17,21 +18,18 @@ from support import (
     tensors,
     token_ids,
 )
-from tiny_experts import MIXTURES, decoded, loaded, published, stored_as
+from tiny_experts import MIXTURES, decoded, distance, loaded, published, stored_as
 from tiny_vision import patches
 
 import rbln_quant
-from rbln_quant.runtime.runner import Runner
+from rbln_quant.calibrate.calibration import Calibration
+from rbln_quant.formats.decode import Decoder
+from rbln_quant.runtime.weights import SpilledWeight, StoredWeight
 
 IDS = token_ids(batch=2)
 FP8 = {"weights": "fp8", "layout": "vllm", "kv_cache": "fp8", **SMALL}
 IN_TRANSFORMERS = ["qwen3_moe", "qwen2_moe", "mixtral"]
 OTHER_STORAGE = {"qwen3_vl_moe": ["transposed", "linears"]}
-
-
-def distance(a, b):
-    """The median token's error, since a token whose routing flips is far off however small the cause."""
-    return float(((a - b).norm(dim=-1) / b.norm(dim=-1)).median())
 
 
 def notes(result):
@@ -135,19 +133,29 @@ def test_rotation_reaches_images_routers_and_float_experts(out):
     assert distance(rbln_quant.load(out)(**inputs).logits, loaded(source)(**inputs).logits) < 0.05
 
 
-def test_a_layers_experts_are_never_all_in_float32(source, out, monkeypatch):
+@pytest.mark.parametrize("options", [{"weights": "nvfp4"}, {"weights": "fp8", "layout": "vllm", "kv_cache": "fp8"}])
+def test_experts_are_read_a_few_at_a_time_and_not_for_each_batch(options, source, out, monkeypatch):
+    random_model(source, "qwen3_moe", num_experts=16, num_experts_per_tok=4, moe_intermediate_size=32)
+    reads, held, start, process = Counter(), [], Decoder.__init__, Calibration.process
+
+    def counting(self, folder, linear):
+        reads[linear.storage.codes.tensor.name] += 1
+        start(self, folder, linear)
+
+    def watched(self, block):
+        process(self, block)
+        held.extend(type(block.projections[name].weight) for name in block.spec.routed)
+
+    monkeypatch.setattr(Decoder, "__init__", counting)
+    monkeypatch.setattr(Calibration, "process", watched)
+    rbln_quant.quantize(source, out, **options, samples=32, seq_len=512)  # in eight batches
+    assert max(count for name, count in reads.items() if ".experts." in name) == 2
+    assert set(held) <= {StoredWeight, SpilledWeight}
+
+
+def test_float_experts_keep_their_dtype(source, out):
     random_model(source, "qwen3_moe", torch.bfloat16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
-    dtypes, run = set(), Runner.run
-
-    def watched(self, module, *arguments):
-        dtypes.update(values.dtype for name, values in module.state_dict().items() if name.endswith("down.weight"))
-        return run(self, module, *arguments)
-
-    monkeypatch.setattr(Runner, "run", watched)
-    rbln_quant.quantize(source, out, weights="int4", layout="vllm", **SMALL)
-    rbln_quant.evaluate(out, reference=source, data=TEXT, **SMALL)
-    assert dtypes == {torch.bfloat16, torch.int8}
-    rbln_quant.quantize(source, out, weights="int4", overwrite=True, **SMALL)
+    rbln_quant.quantize(source, out, weights="int4", **SMALL)
     assert {values.dtype for name, values in tensors(out).items() if ".experts." in name} == {torch.bfloat16}
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import native_operators
 import torch
 from safetensors.torch import save_file
-from vllm import AsyncEngineArgs, LLMEngine, SamplingParams
+from vllm import AsyncEngineArgs, LLMEngine, SamplingParams, triton_utils
 from vllm.entrypoints.cli.main import main as vllm_main
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.models import registry
@@ -103,6 +103,11 @@ def main():
     if "--model-impl" in sys.argv:
         os.environ["NPU_HOST_PATH"] = "native"
         native_operators.define()
+    if any(
+        Path(word, "config.json").is_file() and "axk2" in Path(word, "config.json").read_text() for word in sys.argv
+    ):
+        # That model's file imports Triton, for kernels that only a GPU runs. vLLM has placeholders.
+        sys.modules.update({"triton": triton_utils.triton, "triton.language": triton_utils.tl})
     {"check": check, "logits": logits, "serve": serve}[sys.argv[1]](*sys.argv[2:])
 
 

@@ -15,6 +15,7 @@ if "rbln_quant_sdk" not in sys.modules:  # as launch.py loads it
     sys.modules["rbln_quant_sdk"].__path__ = [str(Path(__file__).parents[2] / "src/rbln_quant/sdk")]
 stand_in = importlib.import_module("rbln_quant_sdk.stand_in")
 operators = importlib.import_module("rbln_quant_sdk.operators")
+float_operators = importlib.import_module("rbln_quant_sdk.float_operators")
 operators.register(operators.VENDOR_NAMESPACE)
 
 _CACHES = {}  # a model's graphs share them, by the folder and the input's name
@@ -22,7 +23,7 @@ _CACHES = {}  # a model's graphs share them, by the folder and the input's name
 
 @cache
 def _prepare():
-    importlib.import_module("rbln_quant_sdk.float_operators").register()
+    float_operators.register()
     faults.install()
 
 

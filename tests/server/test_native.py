@@ -7,6 +7,7 @@ import torch
 import vllm_server
 from served_models import IN_FLOAT32, error_of, servable, serve_lines, written
 from support import REBEL, edited, read_json, relative, tensors, token_ids
+from tiny_experts import LARGE, large
 from tiny_models import LLAMA3_ROPE, MODELS, outputs
 
 import rbln_quant
@@ -49,6 +50,8 @@ def test_every_dense_family(name, cli):
         ("qwen3", ["--weights", "int8", "--kv-cache", "fp8", *FEW]),
         ("qwen2_moe", ["--weights", "fp8"]),
         ("qwen3_moe", ["--weights", "fp8"]),
+        ("qwen2_moe", ["--weights", "nvfp4", "--effort", "fast"]),
+        ("qwen3_moe", ["--weights", "nvfp4", *FEW]),
         ("qwen3_moe", ["--weights", "fp8", "--kv-cache", "fp8", *FEW]),
     ],
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else value,
@@ -57,6 +60,22 @@ def test_every_format(name, options, cli):
     line = written(cli, "quantize", servable(name), *options, "--npu", REBEL)
     bound = WITH_FP8_CACHE if "--kv-cache" in options else EXACT
     assert error_of(line + IN_FLOAT32, "out", length=1100) < bound  # past the first block
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, ["mxfp4" if family == "gpt_oss" else "nvfp4", "--effort", "fast"]) for family in LARGE),
+        *((family, ["fp8"]) for family in ("deepseek_v3", "deepseek_v32", "axk2")),
+        ("minimax_m2", ["fp8", "--kv-cache", "fp8", *FEW]),
+        ("minimax_m2", ["nvfp4", "--kv-cache", "fp8", *FEW]),
+        ("deepseek_v3", ["nvfp4", "--keep-float", "experts.0.up_proj", "--keep-float", "q_a_proj", *FEW]),
+    ],
+    ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else value,
+)
+def test_the_largest_mixtures(family, options, cli):
+    line = written(cli, "quantize", large(family), "--weights", *options, "--npu", REBEL)
+    assert error_of(line + IN_FLOAT32, "out", length=1100) < (WITH_FP8_CACHE if "--kv-cache" in options else EXACT)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,12 @@ from ..planning import Plan
 from ..planning.steps import BalanceColumns, RotateResidual, RotateValues
 from ..quant.matmul import bf16_products
 from ..quant.solver import ridge_fit
+from ..results import CARRIED
 from ..runtime.block import Block, read_final_norm, read_planned_block
 from ..runtime.ranks import Ranks
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
-from .experts import counting_tokens
+from .experts import record_tokens
 from .fitting import Fitter
 from .observers import measuring_cache, measuring_inputs
 from .sensitivity import Gradients
@@ -34,7 +36,8 @@ from .transforms import (
 
 
 class Calibration:
-    def __init__(self, plan: Plan, samples: Samples, *, ranks: Ranks, store: Store) -> None:
+    def __init__(self, plan: Plan, samples: Samples, *, ranks: Ranks, store: Store, folder: Path) -> None:
+        """Every rank can reach `folder`."""
         self._plan = plan
         self._ranks = ranks
         self._store = store
@@ -57,6 +60,7 @@ class Calibration:
                 runner=self._runner,
                 ranks=ranks,
                 store=store,
+                folder=folder,
                 tokens=samples.tokens,
                 floats=self.streams["float"],
                 quantized=self.streams["quantized"],
@@ -91,7 +95,8 @@ class Calibration:
             block.round(search=self._plan.method.search_scales)
             return block
         for name in block.projections.keys() - block.spec.routed:
-            block.projections[name].weight = block.floats(name)
+            projection = block.projections[name]
+            projection.weight = block.codes(name) if projection.treatment == CARRIED else block.floats(name)
         return block
 
     def process(self, block: Block) -> None:
@@ -116,21 +121,21 @@ class Calibration:
         """Scales alone: one pass with the final weights, and without the rounding that is being measured."""
         module, states = self._runner.build(block), self.streams["quantized"]
         device, format = self._runner.device, self._plan.scheme.input_format
+        if routed := self._runner.run_experts(module, block.index, states, self._ranks):
+            record_tokens(block, routed)
         with ExitStack() as stack:
-            stack.enter_context(counting_tokens(block, module, self._ranks))
             if cache := self._plan.method.measure_cache_scales:
                 stack.enter_context(measuring_cache(cache, block, module, device=device, ranks=self._ranks))
             if format and (inputs := self._plan.method.measure_input_scales):
                 stack.enter_context(
                     measuring_inputs(inputs, block, module, format=format, device=device, ranks=self._ranks)
                 )
-            for batch, hidden in enumerate(states):
-                states[batch] = self._runner.run(module, block.index, hidden, batch)
+            self._runner.advance(module, block.index, states, routed)
 
     def _transform(self, block: Block) -> None:
         device, attention = self._runner.device, block.spec.attention
         for name, projection in block.projections.items():
-            if name not in block.spec.routed:
+            if name not in block.spec.routed and projection.treatment != CARRIED:
                 projection.weight = block.floats(name).to(device)
         for step in self._plan.method.transforms:
             match step:

@@ -1,28 +1,34 @@
-"""Fit a block's experts, each on the tokens that the quantized model routes to it. Several are solved at once."""
+"""Fit a block's experts, each on the tokens that the quantized model routes to it.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+The ranks share the experts out, and each solves a few at once. No more than those are ever in memory.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ..families import Branch, InputGroup
+from ..families.spec import ExpertsSpec
 from ..planning import Plan
+from ..quant.linear import FloatLinear
 from ..quant.matmul import product
 from ..quant.solver import work_values
+from ..results import FITTED
 from ..runtime.block import Block
-from ..runtime.experts import Experts, Routes
-from ..runtime.model import fill_experts, linear_module, set_weight
+from ..runtime.experts import Expert, Experts
+from ..runtime.model import fill_experts, linear_module, set_tensors
 from ..runtime.ranks import Ranks
-from ..runtime.runner import inputs_of, watching_input
+from ..runtime.routing import RoutedTokens
+from ..runtime.runner import inputs_of
 from ..runtime.states import States, Store
-from ..runtime.weights import StoredWeight
+from ..runtime.weights import SpilledWeight, StoredWeight
 from .inputs import InputRounding, choose_input_rounding
-from .solving import GroupSolver, Moments, weighted_moments
-
-_CHUNK_TOKENS = 2048  # an expert's tokens from several batches are put together, up to about this many
+from .solving import GroupSolver, weighted_moments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,61 +37,16 @@ class _Mlp:
 
     entry: InputGroup
     exit: InputGroup
-    ours: States
-    theirs: States  # the float model's inputs at the same positions
+    inputs: States
+    float_inputs: States  # at the same positions
     weights: list[Tensor]  # the root of each token's weight
-    count: int  # of tokens, over all ranks
+    count: int  # of tokens, over all the ranks that share the fit
 
 
-def _record_tokens(block: Block, counts: Tensor) -> None:
+def record_tokens(block: Block, routed: RoutedTokens) -> None:
     assert block.spec.experts
-    for names, count in zip(block.spec.experts.routed, counts.tolist(), strict=True):
-        for name in names:
-            block.projections[name].tokens = count
-
-
-@contextmanager
-def counting_tokens(block: Block, module: nn.Module, ranks: Ranks) -> Iterator[None]:
-    """Record how many tokens are routed to each expert meanwhile."""
-    experts = block.spec.experts
-    if experts is None:
-        yield
-        return
-    choices: list[Tensor] = []
-
-    def count(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        choices.append(inputs[1].flatten())
-
-    with module.get_submodule(experts.module).register_forward_pre_hook(count):
-        yield
-    _record_tokens(block, ranks.sum(torch.bincount(torch.cat(choices), minlength=len(experts.routed)).cpu()))
-
-
-@contextmanager
-def watching_experts(block: Block, module: nn.Module, store: Store) -> Iterator[States]:
-    """Keep the experts' input, if the block has any, as [1, tokens, channels] for each batch."""
-    inputs = States(store)
-    if block.spec.experts is None:
-        yield inputs
-        return
-    with watching_input(module.get_submodule(block.spec.experts.module), lambda hidden: inputs.append(hidden[None])):
-        yield inputs
-
-
-def _chunks(routes: list[Routes], expert: int) -> list[list[int]]:
-    """Runs of batches."""
-    chunks, tokens = [list[int]()], 0
-    for batch, routed in enumerate(routes):
-        if tokens >= _CHUNK_TOKENS:
-            chunks, tokens = [*chunks, []], 0
-        chunks[-1].append(batch)
-        tokens += len(routed.tokens[expert])
-    return chunks
-
-
-def _routed_chunks(inputs: States, routes: list[Routes], expert: int) -> Iterator[Tensor]:
-    for chunk in _chunks(routes, expert):
-        yield torch.cat([inputs[batch].index_select(1, routes[batch].tokens[expert]) for batch in chunk], 1)
+    for name, number in block.spec.experts.numbers.items():
+        block.projections[name].tokens = routed.counts[number]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,115 +54,132 @@ class ExpertFitter:
     plan: Plan
     ranks: Ranks
     store: Store
+    folder: Path  # that every rank can reach
     block: Block
     module: nn.Module
     forward: Callable[[int], Tensor]  # the block on a batch of the quantized stream
     solver: GroupSolver
 
-    def fit(self, branch: Branch, float_inputs: States) -> None:
-        """`float_inputs` are the experts' inputs in the float model. They are used up."""
-        block, experts = self.block, branch.experts
-        assert experts
-        fits_routed = block.projections[experts.linears[0]].grid is not None
-        if fits_routed or branch.feeds:
-            inputs, routes = self._routing(len(float_inputs))
-            if fits_routed:
-                self._fit_routed(inputs, float_inputs, routes)
-            if branch.feeds:
-                self._fit_shared(branch.feeds[0], branch.exit, inputs, float_inputs)
-                for feed in branch.feeds:
-                    for name in feed.readers:
-                        self.module.set_submodule(name, linear_module(block, name, dynamic=self.plan.scheme.dynamic))
-            inputs.clear()
-            set_weight(self.module, experts.norm, block.vectors[f"{experts.norm}.weight"])
-            fill_experts(self.module, block)
-            self.module.to(self.store.device)
-        float_inputs.clear()
+    @property
+    def _spec(self) -> ExpertsSpec:
+        assert self.block.spec.experts
+        return self.block.spec.experts
 
-    def _routing(self, batches: int) -> tuple[States, list[Routes]]:
-        experts = self.block.spec.experts
-        assert experts
-        stacked = self.module.get_submodule(experts.module)
-        inputs, routes = States(self.store), []
-        for batch in range(batches):
-            hidden, choices, shares = inputs_of(stacked, partial(self.forward, batch))
-            inputs.append(hidden[None])
-            routes.append(Routes.of(choices, shares, len(experts.routed)))
-        return inputs, routes
+    @property
+    def _experts(self) -> Experts:
+        return cast(Experts, self.module.get_submodule(self._spec.module))
 
-    def _fit_shared(self, entry: InputGroup, exit: InputGroup, inputs: States, float_inputs: States) -> None:
+    def fit(self, branch: Branch, shapes: list[tuple[int, ...]], in_float: RoutedTokens) -> RoutedTokens:
+        """Returns the quantized stream's tokens, with the routed experts' outputs. The float stream's are used up."""
+        block, experts = self.block, self._experts
+        arguments = (inputs_of(experts, partial(self.forward, batch)) for batch in range(len(shapes)))
+        routed = RoutedTokens(arguments, shapes, experts=experts.count, store=self.store, ranks=self.ranks)
+        record_tokens(block, routed)
+        if block.projections[self._spec.linears[0]].treatment == FITTED:
+            self._fit_routed(routed, in_float)
+        else:
+            routed.run(experts)
+        if branch.feeds:
+            self._fit_shared(branch, routed, in_float)
+        in_float.clear()
+        return routed
+
+    def _fit_shared(self, branch: Branch, routed: RoutedTokens, in_float: RoutedTokens) -> None:
+        block, norm = self.block, self._spec.norm
+        inputs, float_inputs = (States(self.store, each.batch_inputs()) for each in (routed, in_float))
         lengths = [shape[1] for shape in inputs.shapes]
-        weights = [torch.ones(1, length, 1, device=self.store.device) for length in lengths]
-        count = int(self.ranks.sum(torch.tensor([sum(lengths)])))
-        self._fit_mlps([_Mlp(entry=entry, exit=exit, ours=inputs, theirs=float_inputs, weights=weights, count=count)])
+        mlp = _Mlp(
+            entry=branch.feeds[0],
+            exit=branch.exit,
+            inputs=inputs,
+            float_inputs=float_inputs,
+            weights=[torch.ones(1, length, 1, device=self.store.device) for length in lengths],
+            count=int(self.ranks.sum(torch.tensor([sum(lengths)]))),
+        )
+        self._fit_mlps([mlp], self.solver)[0].clear()
+        for name in (*mlp.entry.readers, *mlp.exit.readers):
+            self.module.set_submodule(name, linear_module(block, name, dynamic=self.plan.scheme.dynamic))
+        set_tensors(self.module, {name: v for name, v in block.vectors.items() if name.startswith(f"{norm}.")})
+        fill_experts(self.module, block)
+        self.module.to(self.store.device)
 
-    def _fit_routed(self, inputs: States, float_inputs: States, routes: list[Routes]) -> None:
-        experts = self.block.spec.experts
-        assert experts
-        counts = self.ranks.sum(torch.tensor([[len(tokens) for tokens in batch.tokens] for batch in routes]).sum(0))
-        _record_tokens(self.block, counts)
-        inner, hidden = self.block.spec.linears[experts.linears[0]].shape
+    def _routed_mlp(self, number: int, routed: RoutedTokens, in_float: RoutedTokens) -> _Mlp:
+        (gate, up, down), chunks = self._spec.routed[number], routed.chunks(number)
+        return _Mlp(
+            entry=InputGroup(self._spec.norm, (gate, up), through="norm"),
+            exit=InputGroup(up, (down,), through="rows"),
+            inputs=States(self.store, (routed.inputs(tokens)[None] for tokens, _ in chunks)),
+            float_inputs=States(self.store, (in_float.inputs(tokens)[None] for tokens, _ in chunks)),
+            weights=[shares.sqrt()[None, :, None] for _, shares in chunks],
+            count=routed.counts[number],
+        )
+
+    def _fit_routed(self, routed: RoutedTokens, in_float: RoutedTokens) -> None:
+        block, spec, alone = self.block, self._spec, replace(self.solver, ranks=Ranks())
+        inner, hidden = block.spec.linears[spec.linears[0]].shape
         budget = work_values(on_cpu=self.store.device.type == "cpu")  # for the weights and Hessians of a group
         size = max(1, budget // (3 * inner * hidden + inner**2 + hidden**2))
-        for first in range(0, len(experts.routed), size):
-            mlps = []
-            for number, (gate, up, down) in list(enumerate(experts.routed))[first : first + size]:
-                mlp = _Mlp(
-                    entry=InputGroup(experts.norm, (gate, up), through="norm"),
-                    exit=InputGroup(up, (down,), through="rows"),
-                    ours=States(self.store, _routed_chunks(inputs, routes, number)),
-                    theirs=States(self.store, _routed_chunks(float_inputs, routes, number)),
-                    weights=[
-                        torch.cat([routes[batch].shares[number] for batch in chunk]).sqrt()[None, :, None]
-                        for chunk in _chunks(routes, number)
-                    ],
-                    count=int(counts[number]),
-                )
-                mlps.append(mlp)
-            self._fit_mlps(mlps)
-            for mlp in mlps:
-                mlp.ours.clear()
-                mlp.theirs.clear()
+        spilled = {name: SpilledWeight(self.folder / f"{block.index}.{name}") for name in spec.linears}
+        for first in range(0, len(routed.own), size):
+            numbers = routed.own[first : first + size]
+            mlps = [self._routed_mlp(number, routed, in_float) for number in numbers]
+            for number, inputs in zip(numbers, self._fit_mlps(mlps, alone), strict=True):
+                down = self._linear(spec.routed[number][-1])
+                for (tokens, shares), values in zip(routed.chunks(number), inputs, strict=True):
+                    routed.add(tokens, shares, down(values[0]))
+                inputs.clear()
+                for name in spec.routed[number]:
+                    spilled[name].save(block.codes(name))
+                    block.projections[name].weight = spilled[name]
+        routed.add_up()
 
-    def _fit_mlps(self, mlps: Sequence[_Mlp]) -> None:
-        """The gate and up projections undo the input's error, and the down projection aims for the float output."""
+        projections = [block.projections[name] for name in spec.linears]
+        found = torch.tensor([[each.error, each.damping or 0] for each in projections], dtype=torch.float64)
+        for name, projection, (error, damping) in zip(
+            spec.linears, projections, self.ranks.sum(found).tolist(), strict=True
+        ):
+            projection.weight, projection.error, projection.damping = spilled[name], error, damping or None
+
+    def _fit_mlps(self, mlps: Sequence[_Mlp], solver: GroupSolver) -> list[States]:
+        """The gate and up projections undo the input's error, and the down projection aims for the float output.
+
+        Returns the inputs of each down projection. Those of the MLPs are used up.
+        """
         counts, entries, exits = [mlp.count for mlp in mlps], [mlp.entry for mlp in mlps], [mlp.exit for mlp in mlps]
         targets = [self._float_outputs(mlp) for mlp in mlps]
-        roundings = [self._input_rounding(mlp.entry, mlp.ours) for mlp in mlps]
-        self.solver.solve(entries, list(map(self._entry_moments, mlps, roundings)), counts)
-        self.solver.solve(exits, list(map(self._exit_moments, mlps, roundings, targets)), counts, are_exits=True)
+        roundings, inner, moments = [], [], []
+        for mlp in mlps:
+            roundings.append(self._input_rounding(mlp.entry, mlp.inputs))
+            errors = roundings[-1].errors(mlp.inputs, mlp.float_inputs, mlp.weights)
+            moments.append(weighted_moments(errors, solver.ranks))
+        solver.solve(entries, moments, counts)
+
+        moments = []
+        for mlp, entry_rounding, wanted in zip(mlps, roundings, targets, strict=True):
+            inner.append(States(self.store, map(self._expert(mlp).inner, map(entry_rounding.rounded, mlp.inputs))))
+            rounded = map(self._input_rounding(mlp.exit, inner[-1]).rounded, inner[-1])
+            moments.append(weighted_moments(zip(rounded, wanted, mlp.weights, strict=True), solver.ranks))
+            for states in (wanted, mlp.inputs, mlp.float_inputs):
+                states.clear()
+        solver.solve(exits, moments, counts, are_exits=True)
+        return inner
 
     def _float_outputs(self, mlp: _Mlp) -> States:
-        inner, writer = self._inner(mlp.entry), self._floats(mlp.exit.readers[0])
-        return States(self.store, (product(inner(theirs), writer) for theirs in mlp.theirs))
+        """Less any bias."""
+        expert, down = self._expert(mlp), self._linear(mlp.exit.readers[0]).weight
+        return States(self.store, (product(expert.inner(values), down) for values in mlp.float_inputs))
 
-    def _entry_moments(self, mlp: _Mlp, rounding: InputRounding) -> Moments:
-        return weighted_moments(rounding.errors(mlp.ours, mlp.theirs, mlp.weights), self.ranks)
-
-    def _exit_moments(self, mlp: _Mlp, entry_rounding: InputRounding, targets: States) -> Moments:
-        """`targets` are used up."""
-        inputs = States(self.store, map(self._inner(mlp.entry), map(entry_rounding.rounded, mlp.ours)))
-        rounding = self._input_rounding(mlp.exit, inputs)
-        moments = weighted_moments(zip(map(rounding.rounded, inputs), targets, mlp.weights, strict=True), self.ranks)
-        inputs.clear()
-        targets.clear()
-        return moments
-
-    def _floats(self, name: str) -> Tensor:
+    def _linear(self, name: str) -> FloatLinear:
         """A projection as it stands. One that is still on disk is read, for good."""
-        projection = self.block.projections[name]
-        values = self.block.floats(name).to(self.store.device)
+        projection, device = self.block.projections[name], self.store.device
+        values = self.block.floats(name).to(device)
         if isinstance(projection.weight, StoredWeight):
             projection.weight = values
-        return values
+        return FloatLinear(values, self.block.bias(name)).to(device)
 
-    def _inner(self, entry: InputGroup) -> Callable[[Tensor], Tensor]:
-        """From an MLP's input to its down projection's."""
-        assert self.block.spec.experts
-        experts = self.module.get_submodule(self.block.spec.experts.module)
-        assert isinstance(experts, Experts)
-        gate, up = map(self._floats, entry.readers)
-        return lambda x: experts.gating(product(x, gate), product(x, up))
+    def _expert(self, mlp: _Mlp) -> Expert:
+        gate, up, down = map(self._linear, (*mlp.entry.readers, *mlp.exit.readers))
+        return Expert(gate, up, down, self._experts.gating)
 
     def _input_rounding(self, feed: InputGroup, inputs: States) -> InputRounding:
         return choose_input_rounding(self.plan, self.block, feed, inputs=inputs, ranks=self.ranks)

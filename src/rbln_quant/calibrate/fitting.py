@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,10 @@ from ..planning.steps import Solve
 from ..runtime.block import Block
 from ..runtime.model import linear_module, set_tensors
 from ..runtime.ranks import Ranks
+from ..runtime.routing import RoutedTokens
 from ..runtime.runner import Runner, input_of, replaying, watching_input, watching_output
 from ..runtime.states import States, Store
-from .experts import ExpertFitter, watching_experts
+from .experts import ExpertFitter
 from .inputs import choose_input_rounding
 from .kv_cache import align_keys, watching_attention
 from .observers import measuring_cache
@@ -82,6 +84,7 @@ class Fitter:
     runner: Runner
     ranks: Ranks
     store: Store
+    folder: Path  # for fitted experts, which every rank can reach
     tokens: int  # over all ranks
     floats: States
     quantized: States
@@ -97,8 +100,8 @@ class Fitter:
             plan=self.plan, settings=self.settings, ranks=self.ranks, block=block, sensitivities=sensitivities
         )
         work = _Pass(block, module, finished=[], solver=solver)
-        with watching_experts(block, work.module, self.store) as expert_inputs:
-            traces = self._advance_floats(work)
+        routed = self.runner.run_experts(module, block.index, self.floats, self.ranks)
+        traces = self._advance_floats(work, routed)
         for trace in traces:
             if trace.branch.entry:
                 self._fit_entry(work, trace, trace.branch.entry)
@@ -107,12 +110,14 @@ class Fitter:
             self._fit_exit(work, trace)
             work.finished.append(trace)
         for branch in block.spec.branches:
-            if branch.experts:
-                self._fit_experts(work, branch, expert_inputs)
+            if branch.experts and routed:
+                routed = self._fit_experts(work, branch, routed)
         for batch in range(len(self.quantized)):
-            self.quantized[batch] = self._forward(work, batch)
+            self.quantized[batch] = self._forward(work, batch, routed)
         for trace in work.finished:
             trace.outputs.clear()
+        if routed:
+            routed.clear()
 
     def _queries_and_keys(self, block: Block) -> Iterator[tuple[Tensor, Tensor]]:
         """Of the float block, on a few batches."""
@@ -124,23 +129,24 @@ class Fitter:
                 input_of(module.get_submodule(branch.writer), forward)
                 yield seen.pop()
 
-    def _fit_experts(self, work: _Pass, branch: Branch, float_inputs: States) -> None:
-        ExpertFitter(
+    def _fit_experts(self, work: _Pass, branch: Branch, in_float: RoutedTokens) -> RoutedTokens:
+        return ExpertFitter(
             plan=self.plan,
             ranks=self.ranks,
             store=self.store,
+            folder=self.folder,
             block=work.block,
             module=work.module,
             forward=partial(self._forward, work),
             solver=work.solver,
-        ).fit(branch, float_inputs)
+        ).fit(branch, self.quantized.shapes, in_float)
 
-    def _forward(self, work: _Pass, batch: int) -> Tensor:
+    def _forward(self, work: _Pass, batch: int, routed: RoutedTokens | None = None) -> Tensor:
         """The block on a batch of the quantized stream."""
         with ExitStack() as stack:
             for trace in work.finished:
                 stack.enter_context(replaying(work.module.get_submodule(trace.branch.module), trace.replayed(batch)))
-            return self.runner.run(work.module, work.block.index, self.quantized[batch], batch)
+            return self.runner.run(work.module, work.block.index, self.quantized[batch], batch, routed)
 
     def _input_of(self, work: _Pass, name: str, batch: int) -> Tensor:
         values = input_of(work.module.get_submodule(name), partial(self._forward, work, batch))
@@ -153,7 +159,7 @@ class Fitter:
             return torch.ones_like(energy)
         return (_MASSIVE * energy.median(1, keepdim=True).values / energy).clamp(max=1).sqrt()
 
-    def _advance_floats(self, work: _Pass) -> list[_Trace]:
+    def _advance_floats(self, work: _Pass, routed: RoutedTokens | None) -> list[_Trace]:
         """Take the float stream through the block, which is still in float, and keep what each branch does."""
         block, store = work.block, self.store
         traces = [
@@ -168,10 +174,12 @@ class Fitter:
             if not branch.experts
         ]
         for batch, hidden in enumerate(self.floats):
-            self.floats[batch] = self._trace_batch(work, traces, hidden, batch)
+            self.floats[batch] = self._trace_batch(work, traces, hidden, batch, routed)
         return traces
 
-    def _trace_batch(self, work: _Pass, traces: list[_Trace], hidden: Tensor, batch: int) -> Tensor:
+    def _trace_batch(
+        self, work: _Pass, traces: list[_Trace], hidden: Tensor, batch: int, routed: RoutedTokens | None
+    ) -> Tensor:
         streams: list[Tensor] = []  # as each entry finds it
         inputs: list[Tensor] = []
         outputs: list[Tensor | tuple[Tensor, ...]] = []
@@ -184,7 +192,7 @@ class Fitter:
                     stack.enter_context(watching_input(part(_stream_reader(branch.entry)), streams.append))
                     stack.enter_context(watching_input(part(branch.entry.readers[0]), inputs.append))
                 stack.enter_context(watching_output(part(branch.module), outputs.append))
-            result = self.runner.run(work.module, work.block.index, hidden, batch)
+            result = self.runner.run(work.module, work.block.index, hidden, batch, routed)
 
         streams = [_by_sequence(stream, hidden.shape) for stream in (*streams, result)]
         for trace, output in zip(traces, outputs, strict=True):

@@ -77,7 +77,7 @@ def probe_cache(source: Source, samples: Samples, device: torch.device) -> dict[
         found[name] = mean_harm([attention_harm(query, key, scaling)])
 
     (hidden,) = runner.embed([_probe_batch(samples)])
-    for index in track(range(len(source.blocks)), "Trying an fp8 cache"):
+    for index in track(range(source.architecture.layers), "Trying an fp8 cache"):
         block = read_float_block(source, index)
         module, attention = runner.build(block), block.spec.attention
         with ExitStack() as stack:

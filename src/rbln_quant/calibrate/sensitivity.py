@@ -56,7 +56,7 @@ class Gradients:
 
     def propagate(self, plan: Plan, store: Store, *, first: int, rotation: Tensor | None) -> None:
         """Take the float model forward and back, and keep the gradient at the output of each block from `first`."""
-        runner, blocks, show = self._runner, len(plan.source.blocks), self._ranks.leads
+        runner, blocks, show = self._runner, plan.source.architecture.layers, self._ranks.leads
         if first == blocks:
             return
         streams = {0: States(store, runner.embed(list(self._chosen.values())))}  # at each block's input

@@ -13,11 +13,11 @@ from ..planning import Plan
 from ..planning.steps import Solve
 from ..quant.formats import Grid
 from ..quant.matmul import add_inner_products, add_upper_strips
-from ..quant.rounding import block_scales, code_dtype
+from ..quant.rounding import block_scales, code_dtype, outer_scale_for
 from ..quant.solver import Solver, ridge_fit
 from ..quant.two_sided import Sensitivity, solve_two_sided
 from ..quant.weight import QuantizedWeight, from_codes
-from ..results import significant
+from ..results import FITTED, significant
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
 
@@ -75,8 +75,9 @@ class GroupSolver:
 
         `cross` pairs the inputs with their error or, for exits, with the outputs that they should give.
         """
-        grid = self.block.projections[feeds[0].readers[0]].grid
-        if grid is None:
+        first = self.block.projections[feeds[0].readers[0]]
+        grid = first.grid
+        if grid is None or first.treatment != FITTED:
             return
         hessians, crosses = _stacked([each.hessian for each in moments]), _stacked([each.cross for each in moments])
         counts = hessians.new_tensor(tokens).clamp(min=1)[:, None]
@@ -86,15 +87,18 @@ class GroupSolver:
         boosted = (dampings * solver.boosts).where(solver.boosts > 1, 0)[:, 0].tolist()
 
         width = grid.block_size[1] if grid.block_size else None
+        outers = [1.0] * len(feeds)
+        if grid.format.group_scales:  # a feed's readers share theirs
+            outers = [outer_scale_for(peak, grid.format) for peak in targets.abs().amax((1, 2)).tolist()]
         heights = [self.block.spec.linears[name].shape[0] for name in feeds[0].readers]
         by_reader = zip(*(feed.readers for feed in feeds), strict=True)
         for names, target in zip(by_reader, targets.split(heights, 1), strict=True):
-            codes, scales = self._solve_readers(solver, names, target, grid)
+            codes, scales = self._solve_readers(solver, names, target, grid, outers)
             errors = _output_errors(hessians, target, codes, scales, width=width)
             codes, scales = codes.to(code_dtype(grid.format)).cpu(), scales.cpu()
             for number, name in enumerate(names):
                 reader = self.block.projections[name]
-                reader.weight = QuantizedWeight(codes[number], scales[number], width or 0)
+                reader.weight = QuantizedWeight(codes[number], scales[number], width or 0, outer=outers[number])
                 reader.error, reader.damping = errors[number], boosted[number] or None
 
     def _refitted(
@@ -114,10 +118,12 @@ class GroupSolver:
         return weights.add_(weights @ ridge_fit(hessians, crosses, refit.entry_ridge * scarcity, name))
 
     def _solve_readers(
-        self, solver: Solver, names: Sequence[str], targets: Tensor, grid: Grid
+        self, solver: Solver, names: Sequence[str], targets: Tensor, grid: Grid, outers: Sequence[float]
     ) -> tuple[Tensor, Tensor]:
-        fixed = None  # scales that rows share are set beforehand
-        if grid.shares_rows:
+        fixed = None  # scales that rows share, or that have few levels, are set beforehand
+        if grid.format.group_scales:
+            fixed = solver.group_scales(targets, outers)
+        elif grid.shares_rows:
             size = grid.block_size or (targets.shape[1], targets.shape[2])
             fixed = self.ranks.max(block_scales(targets, grid.format, size))
         solve_rows = partial(self._solve_rows, solver, fixed, grid)

@@ -13,6 +13,7 @@ from ..formats.checkpoint import CARD, CONFIG, MANIFEST, Checkpoint
 from ..formats.companions import has_tokenizer
 from ..formats.describe import Source, describe, has_leftover_settings, identify
 from ..formats.files import local_path, write_json
+from ..formats.producers.mxfp4 import Mxfp4
 from ..formats.repository import Folder
 from ..options.commands import CompileOptions
 from ..output.checksums import checksums_in
@@ -23,6 +24,7 @@ from ..output.saved import Saved, read_saved
 from ..output.serving import NO_TOKENIZER
 from ..output.staging import KeptFolder, Staging, check_output
 from ..progress import log
+from ..quant.formats import MXFP4
 from ..reporting.card import has_our_card, write_card
 from ..results import Compilation, Manifest
 from ..sizes import format_size
@@ -74,7 +76,7 @@ def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
     check_loads_as_saved(checkpoint)
     name, producer = checkpoint.folder.name, identify(checkpoint)
     if manifest is None:
-        if producer.format != "float":
+        if producer.format != "float" and not isinstance(producer, Mxfp4):
             raise RblnQuantError(
                 f"{name} is a {producer.name} checkpoint that rbln-quant has not converted, and optimum-rbln loads "
                 "many of those wrongly without an error. Run `rbln-quant convert` first."
@@ -91,6 +93,11 @@ def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
                 f"{checkpoint.folder.where(file)} is not part of the model, but the SDK would load it over the "
                 "model's own tensors. Move it out of the folder."
             )
+
+
+def _published_scheme(checkpoint: Checkpoint) -> QuantizationConfig | None:
+    """MXFP4 is the one producer's format that the SDK loads as it is."""
+    return QuantizationConfig(weights=MXFP4.name) if isinstance(identify(checkpoint), Mxfp4) else None
 
 
 def _check_evidence(checkpoint: Checkpoint, manifest: Manifest | None) -> Saved:
@@ -183,7 +190,7 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
     sdk = _choose_sdk(options.sdk, interpreter, written.target.sdk if written else None)
     is_untried = release_of(interpreter.version or "") > release_of(sdk.newest_tried)
     source = written.source if written else _float_source(checkpoint, sdk, sdk_is_untried=is_untried)
-    scheme = written.scheme if written else None
+    scheme = written.scheme if written else _published_scheme(checkpoint)
 
     graph = asked = options.part(GraphOptions)
     notes, checked, use = list[str](), list[str](), None

@@ -23,6 +23,7 @@ from ..progress import track
 from ..results import Agreement, Answer, Recording, significant
 from ..runtime.device import float32_arithmetic, resolve_device
 from ..runtime.loading import ModelLoader
+from ..runtime.ranks import Ranks
 from ..runtime.runner import Runner
 from ..runtime.states import States, Store
 from .metrics import not_finite
@@ -70,11 +71,10 @@ def replay(
         store = Store(Path(folder), memory, device)
         exact = States(store, runner.embed(batches))
         rounded = States(store, exact)
-        for index in track(range(len(model.source.blocks)), "Running the layers"):
+        for index in track(range(model.source.architecture.layers), "Running the layers"):
             module = runner.build(model.block(index), dynamic=model.dynamic)
-            for batch in range(len(batches)):
-                exact[batch] = runner.run(module, index, exact[batch], batch)
-                hidden = rounded[batch]
+            runner.advance(module, index, exact, runner.run_experts(module, index, exact, Ranks()))
+            for batch, hidden in enumerate(rounded):
                 with _Bfloat16():
                     hidden = runner.run(module, index, hidden, batch)
                 rounded[batch] = hidden

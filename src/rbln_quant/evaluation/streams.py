@@ -16,6 +16,7 @@ from ..quant.matmul import product
 from ..results import LayerError, significant
 from ..runtime.block import Block, read_float_block
 from ..runtime.loading import ModelLoader
+from ..runtime.ranks import Ranks
 from ..runtime.runner import Inputs, Runner
 from ..runtime.states import States, Store
 from ..runtime.weights import table_reader
@@ -30,8 +31,8 @@ class Stream:
 
     def advance(self, block: Block, *, dynamic: bool = False) -> None:
         module = self.runner.build(block, dynamic=dynamic)
-        for batch, hidden in enumerate(self.states):
-            self.states[batch] = self.runner.run(module, block.index, hidden, batch)
+        routed = self.runner.run_experts(module, block.index, self.states, Ranks())
+        self.runner.advance(module, block.index, self.states, routed)
 
 
 def added(totals: dict[str, float]) -> dict[str, float]:
@@ -79,9 +80,9 @@ class ScoredModel:
         self.runner = Runner(model.source, device)
         self.parts = _kinds_of_rounding(model)  # each has those before it too, so the last is the whole checkpoint
         ours, theirs = model.source.architecture, reference.architecture if reference else None
-        self._alike = theirs is not None and (len(theirs.blocks), theirs.hidden) == (len(ours.blocks), ours.hidden)
+        self._alike = theirs is not None and (theirs.layers, theirs.hidden) == (ours.layers, ours.hidden)
         self._rotation = _rotation_back(model.source, reference) if reference and self._alike else None
-        self._distances = [dict.fromkeys(self.parts, 0.0) for _ in ours.blocks]
+        self._distances = [dict.fromkeys(self.parts, 0.0) for _ in range(ours.layers)]
         self._tokens = 0
 
     def start(self, batches: list[Inputs], store: Store) -> dict[str, Stream]:
@@ -123,8 +124,8 @@ def run_streams(
     """Every model takes each block in turn, so that the reference's states serve them all."""
     ours = [subject.start(batches, store) for subject in subjects]
     theirs = Stream(reference, States(store, reference.embed(batches))) if reference else None
-    their_depth = len(reference.source.blocks) if reference else 0
-    depth = max(their_depth, *(len(subject.model.source.blocks) for subject in subjects))
+    their_depth = reference.source.architecture.layers if reference else 0
+    depth = max(their_depth, *(subject.model.source.architecture.layers for subject in subjects))
     for index in track(range(depth), "Running the layers"):
         if theirs and index < their_depth:
             theirs.advance(read_float_block(theirs.runner.source, index))

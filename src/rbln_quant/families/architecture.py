@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -70,6 +71,7 @@ class Architecture:
         self.model_type = spec.model_type
         self.class_name = spec.headless_class if self.headless and spec.headless_class else spec.class_name
         self.names = spec.names.without_head() if self.headless else spec.names
+        self.layers = self.config.layers  # that are run; any further blocks are drafts, which are only written
         self.hidden = self.config.hidden
         self.vocabulary = self.config.vocabulary
         self.context, self.unscaled_context = rope_contexts(self.config)
@@ -78,7 +80,7 @@ class Architecture:
 
     @property
     def attentions(self) -> list[AttentionSpec]:
-        return [block.attention for block in self.blocks if block.attention]
+        return [block.attention for block in self.blocks[: self.layers] if block.attention]
 
     @property
     def windows(self) -> list[int | None]:
@@ -128,6 +130,27 @@ class Architecture:
         if self.spec.type_with_layer_types and "layer_types" in self.config.given:
             return self.spec.type_with_layer_types
         return self.model_type
+
+    def with_drafts(self, stored: Collection[str]) -> "Architecture":
+        """With the draft layers that the config declares and the checkpoint has. Those may lack their two tables."""
+        if self.spec.draft is None or not self.config.get("num_nextn_predict_layers"):
+            return self
+        changed, extras = copy.copy(self), self.spec.draft(self.config)
+        for index in range(self.layers, self.layers + self.config.count("num_nextn_predict_layers", most=self.layers)):
+            prefix = self.names.in_block(index, "")
+            if not any(name.startswith(prefix) for name in stored):
+                break
+            linears = {
+                name: linear
+                for name, linear in extras.linears.items()
+                if linear.role not in (Role.EMBEDDING, Role.HEAD) or f"{prefix}{name}.weight" in stored
+            }
+            changed.blocks = [*changed.blocks, self.spec.block(self.config, index) + replace(extras, linears=linears)]
+        return changed
+
+    @property
+    def has_drafts(self) -> bool:
+        return len(self.blocks) > self.layers
 
     def with_float_experts(self) -> "Architecture":
         """The same model for a runtime that cannot quantize routed experts: they are not among its projections."""
@@ -191,6 +214,11 @@ class Architecture:
             return f"{self.names.decoder}.{stored}"
         return stored
 
+    def published_name(self, ours: str) -> str:
+        for pattern, replacement in self.spec.published_names:
+            ours = re.sub(pattern, replacement, ours)
+        return ours
+
     def aliases(self, module: str) -> list[str]:
         """The names that a producer's config may have for a module, however its tensors are spelled."""
         if not self.spec.aliases:
@@ -213,7 +241,7 @@ class Architecture:
     def is_unused(self, name: str) -> bool:
         """Whether transformers, too, would load the model without this tensor."""
         is_head = self.headless and name.startswith(f"{self.spec.names.head}.")
-        unused = (*self.spec.unused, *self.spec.unused_under(self.outer))
+        unused = (*(self.relabelling or self.spec).unused, *self.spec.unused_under(self.outer))
         return is_head or name.endswith(_RECOMPUTED) or _matches(name, unused)
 
     def float_config(self) -> dict[str, Any]:
@@ -296,7 +324,10 @@ def _relabelled(
     config: Mapping[str, Any], family: Relabelling, second_choice: bool
 ) -> tuple[Equivalent, dict[str, Any]]:
     """The equivalent, and its config, which spells out every default of the original class."""
-    given = dict(config)
+    given = dict(_decoder_settings(config, family.config_key))
+    if family.config_key:
+        given = {key: config[key] for key in ("dtype", "torch_dtype") if key in config} | given
+        given[_TIED] = bool(given.get(_TIED) or config.get(_TIED, _TIED not in given))
     for old, new in family.config_renames.items():
         if old in given and given.setdefault(new, given[old]) != given.pop(old):
             raise RblnQuantError(f"config.json gives {old} and {new} different values. Remove the wrong one.")

@@ -1,13 +1,16 @@
 """The parts that decoder blocks are made of, under the names that most of transformers' models give them."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 from .config import DecoderConfig, bad_setting
-from .spec import AttentionSpec, BlockSpec, Branch, InputGroup, LinearSpec, Role
+from .spec import AttentionSpec, BlockSpec, Branch, ExpertsSpec, InputGroup, LinearSpec, Role
 
 ATTENTION = "self_attn"
 QUERY, KEY, VALUE, OUTPUT = (f"{ATTENTION}.{letter}_proj" for letter in "qkvo")
 GATE, UP, DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+BY_ROLE = ("gate_proj", "up_proj", "down_proj")  # an expert's linears
 BEFORE_ATTENTION, AFTER_ATTENTION = "input_layernorm", "post_attention_layernorm"
 
 
@@ -85,3 +88,55 @@ def gated_mlp(
     norms = {name: config.hidden for name in (norm, post_norm) if name}
     branch = Branch("mlp", (_entry(norm, GATE, UP), InputGroup(UP, (DOWN,), through="rows")), post_norm=post_norm)
     return BlockSpec(linears=linears, norms=norms, branches=(branch,))
+
+
+def mixture_of_experts(
+    config: DecoderConfig,
+    *,
+    count: int,
+    width: int,
+    stored_in: str = "mlp",
+    names: tuple[str, str, str] = BY_ROLE,
+    router: str = "mlp.gate",
+    module: str = "mlp",
+    router_module: str = "mlp.gate",
+    chosen_key: str = "num_experts_per_tok",
+) -> BlockSpec:
+    """A router and `count` gated MLPs. `module` and `router_module` are as transformers names them."""
+    config.count(chosen_key, most=count)
+    gate, up, down = names
+    stored, held = (f"{owner}.experts".removeprefix(".") for owner in (stored_in, module))
+    prefixes = [f"{stored}.{expert}" for expert in range(count)]
+    routed = tuple((f"{prefix}.{gate}", f"{prefix}.{up}", f"{prefix}.{down}") for prefix in prefixes)
+    linears: dict[str, LinearSpec] = {}
+    for expert in routed:
+        linears |= gated_linears(expert, config.hidden, width, bias=False)
+    linears[router] = LinearSpec(Role.ROUTER, (count, config.hidden), in_float=True)
+    spec = ExpertsSpec(
+        norm=AFTER_ATTENTION,
+        router=router,
+        routed=routed,
+        stacks=(f"{stored}.gate_up_proj", f"{stored}.down_proj"),
+        module=held,
+        router_module=router_module,
+    )
+    return BlockSpec(
+        linears=linears, norms={spec.norm: config.hidden}, branches=(Branch(module or held, (), experts=spec),)
+    )
+
+
+def with_experts_changed(block: BlockSpec, **changes: Any) -> BlockSpec:
+    """`block` is what `mixture_of_experts` gives."""
+    (branch,) = block.branches
+    assert branch.experts
+    return replace(block, branches=(replace(branch, experts=replace(branch.experts, **changes)),))
+
+
+def with_shared_expert(block: BlockSpec, name: str, *, hidden: int, width: int) -> BlockSpec:
+    """A gated MLP that every token passes."""
+    assert block.experts
+    gate, up, down = (f"{name}.{role}" for role in BY_ROLE)
+    entry = InputGroup(block.experts.norm, (gate, up), through="norm", bystanders=block.experts.readers)
+    branch = replace(block.branches[0], feeds=(entry, InputGroup(up, (down,), through="rows")))
+    linears = gated_linears((gate, up, down), hidden, width, bias=False)
+    return replace(block, linears={**block.linears, **linears}, branches=(branch,))

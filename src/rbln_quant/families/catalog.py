@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import RblnQuantError
-from .dense import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, OPT, PHI, QWEN2, QWEN3
+from .dense import EXAONE4, GEMMA, GEMMA2, GEMMA3_TEXT, GLM4, LLAMA, MISTRAL, OPT, PHI, QWEN2, QWEN3
 from .gemma4 import GEMMA4_TEXT
-from .moe import GRANITE_MOE, MIXTRAL, QWEN2_MOE, QWEN3_MOE, QWEN3_VL_MOE
+from .latent import AXK2, DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32
+from .moe import GPT_OSS, GRANITE_MOE, MINIMAX_M2, MIXTRAL, QWEN2_MOE, QWEN3_MOE, QWEN3_VL_MOE
 from .qwen3_5 import QWEN3_5_TEXT
-from .relabelled import ERNIE, EXAONE, GRANITE, MINISTRAL, PHI3, SEED_OSS
+from .relabelled import ERNIE, EXAONE, GRANITE, MINISTRAL, MINISTRAL3, MISTRAL3, PHI3, SEED_OSS
 from .spec import ModelSpec, Relabelling
 from .vision import VISION_FAMILIES
 
@@ -24,8 +25,12 @@ _SPECS: tuple[ModelSpec | Relabelling, ...] = (
     QWEN3_5_TEXT,
     PHI,
     OPT,
+    EXAONE4,
+    GLM4,
     PHI3,
     MINISTRAL,
+    MINISTRAL3,
+    MISTRAL3,
     EXAONE,
     GRANITE,
     SEED_OSS,
@@ -34,6 +39,12 @@ _SPECS: tuple[ModelSpec | Relabelling, ...] = (
     QWEN2_MOE,
     MIXTRAL,
     GRANITE_MOE,
+    MINIMAX_M2,
+    GPT_OSS,
+    DEEPSEEK_V2,
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
+    AXK2,
     *VISION_FAMILIES,
     QWEN3_VL_MOE,
 )
@@ -48,10 +59,16 @@ _IN_FLOAT = "`rbln-quant compile` passes the float model to the SDK unquantized.
 # By model_type: the reason, and the nearest thing that works.
 _KNOWN = {
     "gpt2": ("the SDK's loader would leave every layer of it in float", _IN_FLOAT),
-    "gpt_oss": ("the SDK reads its published MXFP4 experts and ignores any other scheme", "Use optimum-rbln itself."),
-    "exaone4": ("the SDK has no class for EXAONE 4.0, and it is not a Llama", "EXAONE 3.5 and 4.5 can be quantized."),
+    "glm": ("the SDK has no class for it, and vllm-rbln computes it wrongly", "GLM-4-0414 (glm4) can be quantized."),
     "granitemoehybrid": ("the SDK has no class for its experts or Mamba layers", "Dense Granite 3 can be quantized."),
     "ernie4_5_moe": ("the SDK has no class for its experts", "Dense ERNIE 4.5 can be quantized."),
+}
+
+_IN_NO_RUNTIME = {
+    **dict.fromkeys(("kimi_k2", "kimi_k25", "kimi_linear", "kimi_vl"), "Kimi"),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"), "GLM's mixtures of experts"),
+    "qwen3_5_moe": "Qwen3.5's mixtures of experts",
+    "llama4": "Llama 4",
 }
 
 
@@ -68,6 +85,9 @@ def _refusal(config: Mapping[str, Any], reason: str, nearest: str) -> Unsupporte
 
 def unknown_family(config: Mapping[str, Any]) -> UnsupportedModelError:
     supported = f"Supported: {', '.join(FAMILIES)}."
+    if name := _IN_NO_RUNTIME.get(str(config.get("model_type")).removesuffix("_text")):
+        reason = f"no RBLN runtime has {name}, neither optimum-rbln 0.12.0 nor vllm-rbln 0.12.0"
+        return _refusal(config, reason, "docs/families.md lists the mixtures of experts that they do have.")
     if known := _KNOWN.get(str(config.get("model_type"))):
         return _refusal(config, *known)
     if "vision_config" in config or "audio_config" in config:

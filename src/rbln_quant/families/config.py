@@ -66,6 +66,22 @@ class DecoderConfig:
         return positive_number(key, self.get(key))
 
 
+def unstated(config: DecoderConfig, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """What transformers' class takes for granted, and vLLM's has to be told."""
+    return {key: value for key, value in facts.items() if config.given.get(key) is None}
+
+
+def contradicted(config: DecoderConfig, facts: Mapping[str, Any]) -> str | None:
+    """Why a config that says otherwise cannot be run."""
+    for key, value in facts.items():
+        if config.given.get(key) not in (None, value):
+            return (
+                f"transformers' class computes it with {key} {value!r}, not {config.get(key)!r}. Use the "
+                "published config."
+            )
+    return None
+
+
 # Each kind of RoPE that transformers has, and the numbers that it cannot do without.
 _NEEDED = {
     "default": (),
@@ -160,6 +176,8 @@ def rope_contexts(config: DecoderConfig) -> tuple[int, int]:
     """The model's positions, and how many of them take the frequencies that a short sequence does."""
     scaling = rope_settings(config).get("rope_scaling") or {}
     original = int(positive_number(_ORIGINAL, config.get(_ORIGINAL) or scaling.get(_ORIGINAL) or config.context))
+    if scaling.get("llama_4_scaling_beta"):  # which grows the queries from there on, as no class that we write does
+        return min(original, config.context), min(original, config.context)
     match scaling.get("rope_type"):
         case "yarn":  # Qwen tells users to add it and leave max_position_embeddings as it is
             context = max(config.context, int(original * (scaling.get("factor") or 1)))

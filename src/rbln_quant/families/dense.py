@@ -7,6 +7,7 @@ from .blocks import (
     AFTER_ATTENTION,
     ATTENTION,
     BEFORE_ATTENTION,
+    DOWN,
     KEY,
     OUTPUT,
     QUERY,
@@ -250,4 +251,47 @@ OPT = ModelSpec(
     renames=((r"^decoder\.", "model.decoder."),),
     aliases=((r"^model\.", ""),),
     passes_through=("model.decoder.embed_positions.weight", "model.decoder.final_layer_norm.bias"),
+)
+
+
+def _exaone4_block(config: DecoderConfig, index: int) -> BlockSpec:
+    """Its norms come after the branches, and none before."""
+    by_pattern = not config.get("layer_types") and config.get("sliding_window") is not None
+    slides = by_pattern and (index + 1) % config.count("sliding_window_pattern") != 0
+    window = window_of(config, index, slides=slides)
+    first = attention(config, window=window, head_norms=True, norm=None, post_norm=AFTER_ATTENTION)
+    return first + gated_mlp(config, norm=None, post_norm="post_feedforward_layernorm")
+
+
+EXAONE4 = ModelSpec(
+    model_type="exaone4",
+    class_name="Exaone4ForCausalLM",
+    defaults=sizes(vocabulary=102400, hidden=4096, intermediate=16384, layers=32, heads=32, context=2048)
+    | {"num_key_value_heads": 32, "rms_norm_eps": 1e-5, "sliding_window": 4096, "sliding_window_pattern": 4},
+    block=_exaone4_block,
+)
+
+
+def _glm4_block(config: DecoderConfig, index: int) -> BlockSpec:
+    """One linear gives the gates and what they weigh, and RoPE pairs neighbouring channels in a part of each head."""
+    biased = (QUERY, KEY, VALUE) if config.get("attention_bias") else ()
+    first = attention(config, biased=biased, post_norm="post_self_attn_layernorm")
+    assert first.attention
+    both, post_norm = "mlp.gate_up_proj", "post_mlp_layernorm"
+    hidden, width = config.hidden, config.count("intermediate_size")
+    feeds = (InputGroup(AFTER_ATTENTION, (both,), through="norm"), InputGroup.fixed(DOWN))
+    mlp = BlockSpec(
+        linears={both: LinearSpec(Role.GATE, (2 * width, hidden)), DOWN: LinearSpec(Role.DOWN, (hidden, width))},
+        norms=dict.fromkeys((AFTER_ATTENTION, post_norm), hidden),
+        branches=(Branch("mlp", feeds, post_norm=post_norm),),
+    )
+    return replace(first, attention=replace(first.attention, paired_halves=False)) + mlp
+
+
+GLM4 = ModelSpec(
+    model_type="glm4",
+    class_name="Glm4ForCausalLM",
+    defaults=sizes(vocabulary=151552, hidden=4096, intermediate=13696, layers=40, heads=32, context=131072)
+    | {"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1.5625e-07, "attention_bias": True},
+    block=_glm4_block,
 )

@@ -3,8 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from .blocks import AFTER_ATTENTION, OUTPUT, VALUE, attention, gated_mlp, switched_biases, window_of
-from .config import DecoderConfig
+from .blocks import (
+    AFTER_ATTENTION,
+    OUTPUT,
+    VALUE,
+    attention,
+    gated_mlp,
+    mixture_of_experts,
+    switched_biases,
+    window_of,
+    with_experts_changed,
+)
+from .config import MOST_REPEATS, DecoderConfig
 from .spec import BlockSpec, InputGroup, LinearSpec, ModelSpec, Role
 
 _PERIOD = 6
@@ -48,17 +58,36 @@ def _last_part(config: DecoderConfig) -> BlockSpec:
     return replace(spec, linears=linears, norms={"post_per_layer_input_norm": config.hidden})
 
 
+def _experts(config: DecoderConfig) -> BlockSpec:
+    """They run beside the MLP, between norms of their own. The router has its own norm too."""
+    count, router = config.count("num_experts", most=MOST_REPEATS), "router.proj"
+    names: dict[str, Any] = {
+        "stored_in": "",
+        "module": "",
+        "router": router,
+        "router_module": router,
+        "chosen_key": "top_k_experts",
+    }
+    mixture = mixture_of_experts(config, count=count, width=config.count("moe_intermediate_size"), **names)
+    norms = ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+    return replace(
+        with_experts_changed(mixture, norm=norms[0]),
+        norms=dict.fromkeys(norms, config.hidden),
+        others={"router.scale": (config.hidden,), "router.per_expert_scale": (count,)},
+    )
+
+
 def _block(config: DecoderConfig, index: int) -> BlockSpec:
     mlp = gated_mlp(config, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm")
+    if config.get("enable_moe_block"):
+        mlp += _experts(config)
     return _attention(config, index) + mlp + _last_part(config)
 
 
 def _unsupported_reason(config: DecoderConfig) -> str | None:
-    way_out = "Use a dense model without shared layers, such as Gemma 4 31B."
+    way_out = "Use a model without shared layers, such as Gemma 4 31B or 26B-A4B."
     if config.get("num_kv_shared_layers"):
         return f"the SDK cannot run layers that share a KV cache (num_kv_shared_layers), even in float. {way_out}"
-    if config.get("enable_moe_block"):
-        return f"no RBLN runtime takes its experts quantized, and they are most of its weights. {way_out}"
     return None
 
 

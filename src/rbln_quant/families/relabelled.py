@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from .blocks import ATTENTION, GATE, KEY, OUTPUT, QUERY, UP, VALUE, attention, every_layers_window, gated_mlp
-from .config import DecoderConfig, rope_settings
+from .config import DecoderConfig, rope_contexts, rope_settings
 from .dense import LLAMA, MISTRAL, QWEN2, sizes
 from .spec import Adjustment, BlockSpec, Equivalent, Relabelling, Role
 
@@ -183,4 +183,45 @@ ERNIE = Relabelling(
     | {"tie_word_embeddings": True, "pad_token_id": 0},
     equivalent=_ernie,
     own_keys=("use_bias",),
+)
+
+
+def _ministral3(config: DecoderConfig) -> Equivalent:
+    context, reason = rope_contexts(config)[0], None
+    if (kind := config.get("model_type")) not in (None, "ministral3"):
+        reason = f"its language model is a {kind}. Save that by itself, with its tokenizer, and give that folder."
+    return Equivalent(
+        spec=MISTRAL,
+        change=f"it reads text alone, up to {context} positions, beyond which it would scale its queries",
+        settings={"max_position_embeddings": context},
+        reason=reason,
+    )
+
+
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+MINISTRAL3 = Relabelling(
+    model_type="ministral3",
+    class_name="Ministral3ForCausalLM",
+    defaults=sizes(vocabulary=131072, hidden=4096, intermediate=14336, layers=34, heads=32, context=262144)
+    | {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None, "pad_token_id": 11}
+    | {"rope_theta": 1e6, "rope_parameters": _MINISTRAL3_ROPE},
+    equivalent=_ministral3,
+)
+# As Ministral 3 is published: behind a tower that no RBLN runtime has.
+MISTRAL3 = replace(
+    MINISTRAL3,
+    model_type="mistral3",
+    class_name="Mistral3ForConditionalGeneration",
+    config_key="text_config",
+    renames=((r"^language_model\.lm_head\.", "lm_head."), (r"^(model\.)?language_model\.(model\.)?", "model.")),
+    unused=("*vision_tower.*", "*multi_modal_projector.*"),
 )

@@ -22,6 +22,7 @@ class Role(Enum):
     KEY = auto()
     VALUE = auto()
     ATTENTION_OUTPUT = auto()
+    LATENT = auto()  # into a narrow space, from which every head reads
     GATE = auto()
     UP = auto()
     DOWN = auto()
@@ -66,6 +67,15 @@ class InputGroup:
         return self.readers + self.float_readers
 
 
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """Latent attention caches one vector for all heads, from which it makes their keys and values."""
+
+    cached: int
+    value_dim: int  # of a head, where the attention's head_dim is that of its keys
+    index_keys: int = 0  # also cached, by an indexer that picks the tokens to attend to
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     """A module that keeps a KV cache."""
@@ -78,9 +88,12 @@ class AttentionSpec:
     gated: bool = False  # its output is multiplied channel by channel, so the values cannot be rotated
     # Nothing but RoPE lies between the linears and the scores, and it pairs each half of a head with the other.
     paired_halves: bool = False
+    latent: LatentSpec | None = None
 
     def cached_values(self, devices: int) -> int:
         """What one token takes in the cache of each device."""
+        if self.latent:
+            return self.latent.cached + self.latent.index_keys
         return 2 * math.ceil(self.kv_heads / devices) * self.head_dim
 
 
@@ -93,6 +106,8 @@ class ExpertsSpec:
     routed: tuple[tuple[str, str, str], ...]  # each expert's gate, up and down projection
     stacks: tuple[str, str]  # the same as two tensors: every gate with its up projection, and every down projection
     may_be_transposed: bool = False  # the stacks
+    interleaved: bool = False  # they are only ever stored in stacks, whose gate and up rows take turns
+    biases: tuple[str, str] | None = None  # of the stacks: [experts, rows]
     module: str  # transformers' name for the module that holds the stacks
     router_module: str  # and for the router
     shared_gate: str | None = None  # the linear that weighs the output of an expert that every token passes
@@ -101,6 +116,11 @@ class ExpertsSpec:
     def linears(self) -> tuple[str, ...]:
         """Of all the routed experts."""
         return tuple(name for expert in self.routed for name in expert)
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """Of the expert that each of those belongs to."""
+        return {name: number for number, expert in enumerate(self.routed) for name in expert}
 
     @property
     def gates(self) -> tuple[str, ...]:
@@ -210,12 +230,11 @@ class BlockSpec:
 
     @cached_property
     def sizes(self) -> tuple[int, int, int]:
-        """How many values the routed experts hold, the other projections, and all the rest."""
-        routed = sum(math.prod(self.linears[name].shape) for name in self.routed)
-        others = [linear for name, linear in self.linears.items() if name not in self.routed]
-        projections = sum(math.prod(linear.shape) for linear in others if not linear.in_float)
-        rest = [*(linear.shape for linear in others if linear.in_float), *self.vectors.values()]
-        return routed, projections, sum(map(math.prod, rest))
+        """How many values the projections of routed experts hold, the other projections, and all the rest."""
+        values = {name: math.prod(linear.shape) for name, linear in self.projections.items()}
+        routed = sum(values.get(name, 0) for name in self.routed)
+        rest = [*(linear.shape for linear in self.linears.values() if linear.in_float), *self.vectors.values()]
+        return routed, sum(values.values()) - routed, sum(map(math.prod, rest))
 
     def with_float(self, names: Iterable[str]) -> "BlockSpec":
         in_float = {name: replace(self.linears[name], in_float=True) for name in names}
@@ -303,6 +322,9 @@ class ModelSpec:
     decoders: tuple["ModelSpec", ...] = ()
     names: Names = field(default_factory=Names)
     renames: Renames = ()
+    published_names: Renames = ()  # back from ours, where a module is stored under another name than transformers'
+    # What a draft layer for speculative decoding has beside a block's tensors. Such layers follow the model's own.
+    draft: Callable[[DecoderConfig], BlockSpec] | None = None
     aliases: Renames = ()  # each by itself turns our name for a module into one that other software has for it
     unused_under: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda config: ()  # `unused`, by the whole config
     # The rest are patterns of tensor names.
@@ -361,6 +383,8 @@ class Relabelling:
     # For a model whose tokenizer the first equivalent's `forced_split` would change.
     second_choice: Callable[[DecoderConfig], Equivalent] | None = None
     own_block: Callable[[DecoderConfig, int], BlockSpec] | None = None  # for a runtime that has the family's own class
+    config_key: str | None = None  # where the decoder's config is nested, in a model whose other parts are `unused`
+    unused: tuple[str, ...] = ()
     config_renames: Mapping[str, str] = field(default_factory=dict)
     own_keys: tuple[str, ...] = ()  # of the config, which the equivalent has no use for
     renames: Renames = ()

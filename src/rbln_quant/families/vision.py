@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .blocks import AFTER_ATTENTION, attention, gated_mlp, switched_biases, window_of
+from .blocks import attention, gated_mlp, switched_biases
 from .config import DecoderConfig
-from .dense import GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, sizes
+from .dense import EXAONE4, GEMMA, GEMMA2, GEMMA3_TEXT, LLAMA, MISTRAL, QWEN2, QWEN3, sizes
 from .gemma4 import GEMMA4_TEXT, per_layer_tensors
 from .qwen3_5 import QWEN3_5_TEXT
 from .sample_image import (
@@ -128,24 +128,6 @@ QWEN3_5 = _with_visual(
 )
 
 
-def _exaone4_block(config: DecoderConfig, index: int) -> BlockSpec:
-    """Its norms come after the branches, and none before."""
-    by_pattern = not config.get("layer_types") and config.get("sliding_window") is not None
-    slides = by_pattern and (index + 1) % config.count("sliding_window_pattern") != 0
-    window = window_of(config, index, slides=slides)
-    first = attention(config, window=window, head_norms=True, norm=None, post_norm=AFTER_ATTENTION)
-    return first + gated_mlp(config, norm=None, post_norm="post_feedforward_layernorm")
-
-
-_EXAONE4 = ModelSpec(
-    model_type="exaone4",
-    class_name="Exaone4ForCausalLM",
-    defaults=sizes(vocabulary=102400, hidden=4096, intermediate=16384, layers=32, heads=32, context=2048)
-    | {"num_key_value_heads": 32, "rms_norm_eps": 1e-5, "sliding_window": 4096, "sliding_window_pattern": 4},
-    block=_exaone4_block,
-)
-
-
 def _without_draft_layer(config: DecoderConfig) -> dict[str, Any]:
     """The first published configs list the draft layer for speculative decoding after the model's own."""
     kinds = config.get("layer_types")
@@ -153,7 +135,7 @@ def _without_draft_layer(config: DecoderConfig) -> dict[str, Any]:
 
 
 EXAONE4_5 = _with_visual(
-    _EXAONE4,
+    EXAONE4,
     model_type="exaone4_5",
     class_name="Exaone4_5_",
     repairs=_without_draft_layer,

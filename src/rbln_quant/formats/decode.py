@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import RblnQuantError
 from ..families import Adjustment
-from ..quant.weight import QuantizedWeight, deinterleave, dense, doubled_e2m1, unpack, widen
+from ..quant.weight import QuantizedWeight, deinterleave, dense, unpack, unpack_e2m1, widen
 from .describe import Linear, Source
 from .files import Stamp, stamp
 from .header import TensorInfo
@@ -50,6 +50,7 @@ class Decoder:
         self.shape = linear.shape
         self.storage = storage = linear.storage
         self._words = read_tensor(folder, storage.codes.tensor) if storage.codes.transposed else None
+        self.outer_scale = 1.0
         self._scale = self._read_scale(storage.scale) if storage.scale else None
         self._zero = self._read_zero(storage.zero) if storage.zero else None
         self._group_index = self._read_group_index()
@@ -72,9 +73,10 @@ class Decoder:
             if outer <= 0:
                 raise contradiction(storage.outer_scale, "a value above zero")
             scale = finite(scale / outer if storage.outer_divides else scale * outer, storage.outer_scale)
+            self.outer_scale = float(1 / outer if storage.outer_divides else outer)
         if not scale.any() and self._codes(0, storage.shape[0]).view(torch.uint8).any():
             raise RblnQuantError(f"{field.tensor} is all zero, which would erase the weight. Export it again.")
-        return scale / 2 if storage.is_fp4 else scale
+        return scale
 
     def _read_zero(self, field: Field) -> Tensor | None:
         storage, stored = self.storage, read_tensor(self._folder, field.tensor)
@@ -122,6 +124,8 @@ class Decoder:
             codes = read_tensor(self._folder, field.tensor, stored)
         else:
             codes = self._words[:, stored.start : stored.stop]
+        if storage.is_fp4:
+            return unpack_e2m1(codes)
         if field.packed_along:
             codes = self._unpacked(codes, field)[start % sharing :][: stop - start, : storage.shape[1]].contiguous()
         elif field.transposed:
@@ -130,7 +134,7 @@ class Decoder:
             low, high = storage.format.low, storage.format.high
             if codes.numpy().min() < low or codes.numpy().max() > high:
                 raise contradiction(field.tensor, f"{storage.format} codes, from {low} to {high}")
-        return doubled_e2m1(codes) if storage.is_fp4 else codes
+        return codes
 
     def rows(self, rows: range) -> Tensor | QuantizedWeight:
         """Float rows as stored, or codes with their scales. Neither floats nor codes are yet known to be finite."""
@@ -147,13 +151,23 @@ class Decoder:
         return stored.float() * gain
 
     def _stored_rows(self, rows: range) -> Tensor | QuantizedWeight:
-        start, stop = self._linear.rows.start + rows.start, self._linear.rows.start + rows.stop
-        codes, (height, width) = self._codes(start, stop), self.storage.block_size
+        stored = self._linear.rows[rows.start : rows.stop]
+        start, stop, step = stored.start, stored[-1] + 1, stored.step
+        codes, (height, width) = self._codes(start, stop)[::step], self.storage.block_size
         if self._scale is None:
             return codes
-        blocks = slice(start, stop) if height == 1 else torch.arange(start, stop) // height
+        blocks = slice(start, stop, step) if height == 1 else torch.arange(start, stop, step) // height
         zero = None if self._zero is None else self._zero[blocks]
-        return QuantizedWeight(codes, self._scale[blocks], width, zero, self._group_index)
+        return QuantizedWeight(codes, self._scale[blocks], width, zero, self._group_index, self.outer_scale)
+
+    def peak(self) -> float:
+        """No value is larger. The scales of plain fp8 tell, without a look at its codes."""
+        storage, linear = self.storage, self._linear
+        if storage.format and storage.is_fp8 and self._scale is not None and not linear.lora:
+            return float(self._scale.abs().max()) * storage.format.high * linear.adjustment.gain
+        parts = (self.rows(rows) for rows in tiles(self.shape))
+        extremes = [torch.stack(torch.aminmax(part if isinstance(part, Tensor) else dense(part))) for part in parts]
+        return float(finite(torch.cat(extremes).float(), storage.codes.tensor).abs().max())
 
     def floats(self, rows: range | None = None) -> Tensor:
         """The rows, or the whole matrix, as finite float32 values."""

@@ -131,6 +131,7 @@ def describe(checkpoint: Checkpoint) -> Source:
     with malformed_config(checkpoint):
         producer, architecture = identify(checkpoint), _architecture(checkpoint)
         pool = _under_our_names(checkpoint, architecture)
+        architecture = architecture.with_drafts(pool.keys())
         updates = Updates(checkpoint.adapter, architecture) if checkpoint.adapter else None
         if updates:
             updates.replace_in(pool)
@@ -250,7 +251,7 @@ def _take_the_rest(source: Source, pool: Pool) -> None:
             unknown.append(tensor.name)
     if unknown:
         raise RblnQuantError(
-            f"{some(sorted(unknown))}: no such tensor belongs to a {len(architecture.blocks)}-layer "
+            f"{some(sorted(unknown))}: no such tensor belongs to a {architecture.layers}-layer "
             f"{architecture.source_type} model in {source.producer.name} format, and dropping it could change the "
             "result. Check that config.json belongs to these weights, or remove the tensor if it is not needed."
         )
@@ -292,7 +293,7 @@ def _block(source: Source, index: int, pool: Pool) -> StoredBlock:
 def _adapted_experts(source: Source, index: int, linears: dict[str, Linear]) -> dict[str, Linear]:
     """peft adapts transformers' stacks, however the checkpoint stores the experts."""
     experts, adapted = source.architecture.blocks[index].experts, dict[str, Linear]()
-    if experts is None or source.updates is None:
+    if experts is None or experts.interleaved or source.updates is None:  # an update that is not taken is refused
         return adapted
     for stack, parts in zip(experts.stacks, (slice(0, 2), slice(2, 3)), strict=True):
         first = experts.routed[0][parts]
@@ -322,6 +323,8 @@ def _stacked_experts(source: Source, index: int, pool: Pool) -> dict[str, Linear
             for place, name in enumerate(expert[parts]):
                 height = spec.linears[name].shape[0]
                 rows = range(place * height, (place + 1) * height)
+                if experts.interleaved:
+                    rows = range(place, len(expert[parts]) * height, len(expert[parts]))
                 linears[name] = replace(whole, storage=stack.upright(whole.storage), rows=rows)
     return linears
 

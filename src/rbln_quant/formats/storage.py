@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import RblnQuantError
 from ..families import Shape
-from ..quant.formats import FORMATS, NumberFormat
+from ..quant.formats import FORMATS, MXFP4, NVFP4, NumberFormat
 from .header import FLOAT_DTYPES, TensorInfo
 from .repository import Folder
 
@@ -60,6 +60,8 @@ class Storage:
     @property
     def format(self) -> NumberFormat | None:
         """None for a float matrix."""
+        if self.dtype == "e2m1":
+            return NVFP4 if self.outer_scale else MXFP4
         return FORMATS.get(self.dtype)
 
     @property
@@ -233,8 +235,18 @@ class Stack:
         )
 
 
+def _unblock(pool: Pool, name: str) -> None:
+    """Give MXFP4's `_blocks` [experts, out, groups, 16] and `_scales` the names and shapes of any other stack."""
+    if name not in pool and (blocks := pool.pop(f"{name}_blocks", None)):
+        pool[name] = replace(blocks, shape=(*blocks.shape[:2], math.prod(blocks.shape[2:])))
+        if scales := pool.pop(f"{name}_scales", None):
+            pool[f"{name}_scale"] = scales
+
+
 def take_stacks(pool: Pool, shapes: dict[str, Shape], *, count: int, may_be_transposed: bool) -> list[Stack]:
     """A layer's stacks, or none if its experts are stored one by one. `shapes` are of one expert, as [out, in]."""
+    for name in shapes:
+        _unblock(pool, name)
     if not any(name in pool for name in shapes):
         return []
     for name in shapes:
@@ -245,7 +257,8 @@ def take_stacks(pool: Pool, shapes: dict[str, Shape], *, count: int, may_be_tran
     stacks = []
     for name, shape in shapes.items():
         stored = shape[::-1] if transposed else shape
-        if pool[name].shape != (count, *stored):
+        per_byte = 2 if pool[name].dtype == "U8" else 1
+        if pool[name].shape != (count, stored[0], stored[1] // per_byte):
             raise contradiction(pool[name], f"the shape {[count, *shape]}")
         fields = {"weight" + key.removeprefix(name): pool.pop(key) for key in list(pool) if key.startswith(name)}
         for tensor in fields.values():

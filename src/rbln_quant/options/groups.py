@@ -10,7 +10,7 @@ from ..declaration import Option, Options, as_tuple
 from ..errors import UsageError
 from ..quant.formats import FP8, INT8
 from ..sizes import default_memory, parse_size
-from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, GROUP_SIZES, LAYOUTS, SDKS
+from ..targets import DEFAULT_SDK, GROUP_SIZES, LAYOUTS, SDKS
 from ..targets.graph import NPU
 from ..targets.scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
 
@@ -56,12 +56,13 @@ class SchemeOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class LayoutOption(Options):
     layout: Annotated[
-        str,
+        str | None,
         Option(
-            "optimum: for compile and transformers. vllm: packed, for vllm-rbln's native path and GPUs.",
+            "optimum: for compile and transformers. vllm: packed, for vllm-rbln's native path and GPUs.  "
+            "[default: the one that serves the model quantized on --npu; else optimum, if it takes the model]",
             choices=LAYOUTS,
         ),
-    ] = DEFAULT_LAYOUT
+    ] = None
     keep_float: Annotated[
         str | Sequence[str],
         Option(
@@ -77,7 +78,7 @@ class EffortOption(Options):
     effort: Annotated[
         str | None,
         Option(
-            "fast rounds without data; balanced and best fit to text.  [default: balanced for int4, else fast]",
+            "fast rounds without data; balanced and best fit to text.  [default: balanced for four bits, else fast]",
             choices=EFFORTS,
         ),
     ] = None

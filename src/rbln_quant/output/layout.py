@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import RblnQuantError
-from ..families import Adjustment, Shape
+from ..families import Adjustment, Architecture, Shape
 from ..formats import scales
 from ..formats.checkpoint import MANIFEST
 from ..formats.describe import Linear, Source
@@ -38,6 +38,17 @@ def as_target_takes(source: Source, target: Target) -> Source:
 
     blocks = [replace(block, linears=as_stored(block.linears)) for block in source.blocks]
     return replace(source, architecture=architecture, blocks=blocks, tables=as_stored(source.tables))
+
+
+def projection_grids(architecture: Architecture, target: Target, grid: Grid) -> dict[str, Grid]:
+    """By full name, for each projection that a scheme with this grid quantizes."""
+    beside = target.grid_beside(grid)
+    return {
+        architecture.names.in_block(index, name): own
+        for index, block in enumerate(architecture.blocks)
+        for name in block.projections
+        if (own := grid if name in block.routed else beside)
+    }
 
 
 @dataclass(frozen=True)
@@ -124,13 +135,19 @@ class Output:
                 heights = [linears[part].shape[0] for part in parts]
                 shape, first_row = (sum(heights), linears[name].shape[1]), sum(heights[: parts.index(name)])
                 return Place(architecture.names.in_block(index, whole), shape, first_row)
-        is_router = experts and name == experts.router and not self.target.quantizes_experts
+        is_router = experts and name == experts.router and self.stacked(index)
         written = experts.router_module if experts and is_router else name
-        return Place(architecture.names.in_block(index, written), linears[name].shape)
+        return Place(self.key(index, written), linears[name].shape)
+
+    def key(self, index: int, name: str) -> str:
+        architecture = self.source.architecture
+        return architecture.published_name(architecture.names.in_block(index, name))
 
     def stacked(self, index: int) -> frozenset[str]:
-        """A block's linears that are written as parts of its stacks of float experts."""
-        return frozenset() if self.target.quantizes_experts else self.source.architecture.blocks[index].routed
+        """A block's linears that are written as parts of its stacks of experts."""
+        architecture, block = self.source.architecture, self.source.architecture.blocks[index]
+        one_by_one = block.experts and not block.experts.interleaved and self.target.quantizes_experts(architecture)
+        return frozenset() if one_by_one else block.routed
 
     def keys(self, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
         return self.target.projection_keys(self.contents, name, shape, grid)
@@ -163,7 +180,7 @@ class Output:
         block, architecture = self.source.blocks[index], self.source.architecture
         names, attention = architecture.names, architecture.blocks[index].attention
         vectors = architecture.blocks[index].vectors
-        tensors: Tensors = {names.in_block(index, name): ("F32", shape) for name, shape in vectors.items()}
+        tensors: Tensors = {self.key(index, name): ("F32", shape) for name, shape in vectors.items()}
         rescaled, stacked = self._rescaled(index), self.stacked(index)
         tensors |= self._stacks(index)
         for name, linear in block.linears.items():
@@ -189,7 +206,7 @@ class Output:
         """A block's float linears that take part in transforms and folds."""
         spec = self.source.architecture.blocks[index]
         names = {name for feed in spec.feeds for name in feed.float_readers}
-        if self._changes_floats:
+        if self._changes_floats and not self.grid.format.for_experts:
             kept = (
                 name
                 for name in spec.projections
@@ -203,20 +220,30 @@ class Output:
         experts = architecture.blocks[index].experts
         if not experts or not self.stacked(index):
             return {}
-        dtypes = {self._float_dtype(name, linears[name]) for name in experts.linears}
-        dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
         count, (width, hidden) = len(experts.routed), linears[experts.linears[0]].shape
         entries, exits = (architecture.names.in_block(index, name) for name in experts.stacks_in_transformers)
-        return {entries: (dtype, (count, 2 * width, hidden)), exits: (dtype, (count, hidden, width))}
+        shapes = {entries: (count, 2 * width, hidden), exits: (count, hidden, width)}
+        if grid := self.grids.get(architecture.names.in_block(index, experts.linears[0])):
+            size, tensors = grid.group_size or 1, Tensors()
+            for name, (*rows, columns) in shapes.items():
+                tensors[f"{name}_blocks"] = ("U8", (*rows, columns // size, size * grid.format.bits // 8))
+                tensors[f"{name}_scales"] = ("U8", (*rows, columns // size))
+            return tensors
+        dtypes = {self._float_dtype(name, linears[name]) for name in experts.linears}
+        dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
+        return {name: (dtype, shape) for name, shape in shapes.items()}
 
     def _quantized_weight(self, name: str, shape: Shape, grid: Grid) -> Tensors:
         keys, (rows, columns) = self.keys(name, shape, grid), shape
-        tensors: Tensors = dict.fromkeys(keys.scales, ("F32", keys.scale_shape))
+        scales = grid.format.group_scales
+        tensors: Tensors = dict.fromkeys(keys.scales, (scales.format.stored_as if scales else "F32", keys.scale_shape))
+        if keys.outer_scale:
+            tensors[keys.outer_scale] = ("F32", ())
         if keys.unpacked_shape:
             tensors[keys.codes] = ("I32", (rows, math.ceil(columns * grid.format.bits / 32)))
             tensors[keys.unpacked_shape] = ("I64", (2,))
         else:
-            tensors[keys.codes] = (grid.format.stored_as, shape)
+            tensors[keys.codes] = (grid.format.stored_as, (rows, columns // 2) if scales else shape)
         if self.scheme.static_activations:
             tensors[keys.input_scale] = ("F32", self.target.scalar_shape)
         return tensors
@@ -254,7 +281,8 @@ def read_output(source: Source, manifest: Manifest) -> Output:
         name: CARRIED if linear.quantized else FLOAT for name, linear in source.projections()
     }
     grid = grid_of(manifest)
-    grids = {name: grid for name, linear in source.projections() if linear.quantized}
+    grids = projection_grids(source.architecture, target, grid)
+    grids = {name: each for name, each in grids.items() if treatments[name] != FLOAT}
     output = Output(source=source, target=target, scheme=scheme, grid=grid, grids=grids, treatments=treatments)
     if not _is_as_described(output):
         raise RblnQuantError(
@@ -276,8 +304,9 @@ def _is_as_described(output: Output) -> bool:
         return False
     inputs = Inputs(scheme.activations, dynamic=scheme.dynamic) if scheme.input_format else None
     for name, linear in source.projections():
-        if not linear.quantized:
-            if target.unsupported_float(source.architecture):
+        if name not in output.grids:
+            is_float_by_scheme = target.grid_beside(output.grid) is None
+            if linear.quantized or (not is_float_by_scheme and target.unsupported_float(source.architecture)):
                 return False
         elif linear.storage.format != output.grids[name].format or (
             target.quantizes_activations and linear.inputs != inputs

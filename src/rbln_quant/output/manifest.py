@@ -67,7 +67,7 @@ def local_manifest(path: Path) -> Manifest | None:
 
 def target_of(manifest: Manifest) -> Target:
     recipe = manifest["recipe"]
-    return target_for(str(recipe.get("sdk", DEFAULT_SDK)), recipe.get("layout", DEFAULT_LAYOUT))
+    return target_for(str(recipe.get("sdk", DEFAULT_SDK)), recipe.get("layout") or DEFAULT_LAYOUT)
 
 
 def grid_of(manifest: Manifest) -> Grid:

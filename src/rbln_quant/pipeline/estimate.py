@@ -24,7 +24,7 @@ class Estimate:
     working: int  # memory that cannot be spilled
     states: int = 0  # hidden states held in memory
     spilled: int = 0
-    saved: int = 0  # on disk, for resuming
+    saved: int = 0  # on disk: for resuming, and a layer's fitted experts
     output: int
     device_working: int = 0  # as `working`, on a GPU
     device_states: int = 0
@@ -56,13 +56,11 @@ def _computing(plan: Plan, linears: Collection[Linear], *, on_cpu: bool) -> int:
     architecture = plan.source.architecture
     batch = max(_BATCH_TOKENS, plan.options.seq_len or 0)  # a longer sequence is a batch by itself
     hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
-    # Routed experts are held as codes or as stored, and only a few of them in float32.
+    # Only a few routed experts are held at a time.
     routed, one_expert = _routed_values(max(architecture.blocks, key=lambda block: len(block.routed)))
     weights = max(0, _values(linears) - routed) + one_expert
-    stored_size = max((x.storage.codes.tensor.size // x.storage.codes.tensor.count for x in linears), default=0)
     solve, weigh = plan.method.solve, plan.method.weigh_outputs
-    size = routed * (1 + stored_size if solve or not plan.output.target.quantizes_experts else 1)
-    size += weights + 4 * widest * (2 * hidden + 5 * batch)
+    size = 4 * one_expert + weights + 4 * widest * (2 * hidden + 5 * batch)
     if solve:  # float weights, a Hessian and its factor, and a few copies of the rows that are being solved
         solving = min(work_values(on_cpu=on_cpu), solve.trials * max(routed, widest * hidden))
         size += 4 * (weights + 2 * widest**2 + (6 if routed else 3) * solving)
@@ -86,7 +84,7 @@ def estimate(
     `device_memory` is the budget of a GPU, if the job runs on one.
     """
     architecture, hidden = plan.source.architecture, plan.source.architecture.hidden
-    linears = max((block.linears.values() for block in plan.source.blocks), key=_values)
+    linears = max((block.linears.values() for block in plan.source.blocks[: architecture.layers]), key=_values)
     whole = max((x.storage.codes.tensor.size for x in linears if x.storage.codes.transposed), default=0)
     working = _LIBRARIES + whole + threads * TILE_VALUES * 8
     if not plan.needs_data:
@@ -100,20 +98,23 @@ def estimate(
     if plan.method.solve:
         streams, width = 2, max(7 * hidden, 4 * hidden + max(max(linear.shape) for linear in linears))
     states = 4 * width * math.ceil(tokens / ranks)
+    routed = max(_routed_values(block)[0] for block in architecture.blocks)
+    if routed:  # every rank has the experts' inputs and outputs for all the tokens
+        states += 4 * hidden * 2 * streams * tokens
     if (weigh := plan.method.weigh_outputs) and weigh.whole_model:
-        states += 4 * hidden * len(plan.source.blocks) * math.ceil(min(tokens, weigh.tokens) / ranks)
+        states += 4 * hidden * architecture.layers * math.ceil(min(tokens, weigh.tokens) / ranks)
 
     device_working = device_states = 0
     if device_memory is not None:  # the host holds this block and the next
         device_working, device_states = computing, min(states, max(0, device_memory - computing))
-        computing, states = 2 * 4 * _values(linears), states - device_states
+        computing, states = 2 * 4 * (_values(linears) - routed), states - device_states
     working += _TRANSFORMERS + computing + pixels
     held = min(states, max(0, max_memory - working))
     return Estimate(
         working=working,
         states=held,
         spilled=(states - held) * ranks,
-        saved=2 * 4 * streams * hidden * tokens,
+        saved=2 * 4 * streams * hidden * tokens + (routed * 5 // 4 if plan.method.solve else 0),
         output=plan.output.size,
         device_working=device_working,
         device_states=device_states,

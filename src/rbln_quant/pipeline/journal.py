@@ -164,7 +164,7 @@ class Journal:
 
     def layers_calibrated(self, ranks: int) -> int:
         """How many layers are written, with every rank's hidden states saved after the last of them."""
-        layers = len(self._planned.source.blocks)
+        layers = self._planned.source.architecture.layers
         written = next((layer for layer in range(layers) if not self.has(layer)), layers)
         saved = (n for n in range(written, 0, -1) if all(self._state_path(n - 1, r).exists() for r in range(ranks)))
         return next(saved, 0)

@@ -84,6 +84,12 @@ def run_pipeline(
             if changed := journal.start(ranks.size):
                 log.warning("Starting afresh: the %s changed since the unfinished run.", " and the ".join(changed))
             log.info("Writing %s. This needs %s.", plan.scheme, needs)
+            if (
+                samples
+                and plan.source.architecture.has_experts
+                and not plan.output.target.quantizes_experts(plan.source.architecture)
+            ):
+                log.warning("The experts stay in float in this layout, so this saves little. See `rbln-quant plan`.")
             if needs.working > memory:
                 log.warning("One layer's work alone needs more memory than --max-memory, or half the machine's.")
         ranks.wait()
@@ -97,7 +103,10 @@ def run_pipeline(
             from ..calibrate.calibration import Calibration
 
             store = Store(journal.scratch / "spilled", needs.states, processor, device_budget=needs.device_states)
-            _with_data(plan, Calibration(plan, samples, ranks=ranks, store=store), journal=journal, ranks=ranks)
+            calibration = Calibration(
+                plan, samples, ranks=ranks, store=store, folder=journal.scratch.parent / "experts"
+            )
+            _with_data(plan, calibration, journal=journal, ranks=ranks)
         else:
             _without_data(plan, journal, ranks)
         journal.flush()
@@ -153,7 +162,7 @@ def _without_data(plan: Plan, journal: Journal, ranks: Ranks) -> None:
 
 def _with_data(plan: Plan, calibration: "Calibration", *, journal: Journal, ranks: Ranks) -> None:
     """Each block needs the one before, so the ranks share its samples and solves, and rank 0 writes."""
-    blocks, done = len(plan.source.blocks), journal.layers_calibrated(ranks.size)
+    blocks, done = plan.source.architecture.layers, journal.layers_calibrated(ranks.size)
     _announce_resume(done, blocks, ranks)
     ranks.wait()
     calibration.embed(done=done)
@@ -170,5 +179,7 @@ def _with_data(plan: Plan, calibration: "Calibration", *, journal: Journal, rank
             journal.save_states(index, calibration.streams)
     maps = calibration.conclude()
     if ranks.leads:
-        for shard in range(blocks, plan.output.shards):
+        for draft in range(blocks, len(plan.source.blocks)):
+            _write_block(plan, journal, read_planned_block(plan, draft))
+        for shard in range(plan.output.embedding_shard, plan.output.shards):
             _write_outer_shard(plan, journal, shard, maps)

@@ -1,7 +1,7 @@
 """Round and write one shard, a tile of rows at a time, on several threads."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,10 +16,10 @@ from ..output.writer import ShardWriter
 from ..planning import Plan
 from ..quant.formats import FP8, NumberFormat
 from ..quant.matmul import product
-from ..quant.weight import QuantizedWeight, pack
+from ..quant.weight import pack, pack_e2m1
 from ..results import BlockRecord, ProjectionRecord, Range, significant
 from ..runtime.block import Block, Projection, read_final_norm
-from ..runtime.rounder import Rounder, relative_error
+from ..runtime.rounder import relative_error
 from ..runtime.weights import RowReader, StoredWeight, stored_weight
 
 _MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a tile
@@ -90,21 +90,37 @@ def _write_stacks(writer: ShardWriter, pool: Executor, block: Block) -> None:
             writer.put(stack, block.floats(name), first_row)
 
 
-def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: Block, name: str) -> None:
+def _write_packed_stacks(writer: ShardWriter, pool: Executor, block: Block, format: NumberFormat) -> None:
+    """Experts in stacks of `_blocks` and `_scales`, with the gate's and the up projection's rows in turn."""
+    experts = block.spec.experts
+    assert experts and experts.interleaved
+
+    def write_expert(number: int) -> None:
+        gate, up, down = map(block.codes, experts.routed[number])
+        for stack, parts in zip(map(block.full_name, experts.stacks), ([gate, up], [down]), strict=True):
+            codes = torch.stack([pack_e2m1(part.codes) for part in parts], 1)
+            scales = torch.stack([part.stored_scales(format) for part in parts], 1).flatten(0, 1)
+            writer.put(f"{stack}_blocks", codes, number * scales.numel())
+            writer.put(f"{stack}_scales", scales, number * len(scales))
+
+    list(pool.map(write_expert, range(len(experts.routed))))
+
+
+def _write_codes(writer: ShardWriter, pool: Executor | None, *, output: Output, block: Block, name: str) -> None:
+    """With a pool, its threads round a tile each. Without, the projection is taken whole."""
     projection, shape = block.projections[name], block.spec.linears[name].shape
     grid, place = output.grids[block.full_name(name)], output.place(block.index, name)
     keys = output.keys(place.name, place.shape, grid)
 
     def write_codes(codes: Tensor, first_row: int) -> None:
-        stored = pack(codes, grid.format.bits) if keys.unpacked_shape else codes
-        writer.put(keys.codes, stored, place.first_row + first_row)
+        if grid.format.group_scales:
+            codes = pack_e2m1(codes)
+        elif keys.unpacked_shape:
+            codes = pack(codes, grid.format.bits)
+        writer.put(keys.codes, codes, place.first_row + first_row)
 
-    if isinstance(projection.weight, QuantizedWeight):
-        write_codes(projection.weight.codes, 0)
-        scale = projection.weight.scale
-    else:
-        assert isinstance(projection.weight, StoredWeight)
-        rounder = Rounder(projection.weight, grid, projection.treatment)
+    if pool and isinstance(projection.weight, StoredWeight):
+        rounder = block.rounder(name)
 
         def write_tile(rows: range) -> tuple[Tensor, Tensor]:
             weight, sums = rounder.rows(rows)
@@ -113,11 +129,18 @@ def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: 
 
         scales, sums = zip(*pool.map(write_tile, rounder.tiles), strict=True)
         scale, projection.error = torch.cat(scales), relative_error(sums)
+    else:
+        weight = block.codes(name)
+        for rows in tiles(shape):
+            write_codes(weight.codes[rows.start : rows.stop], rows.start)
+        scale = weight.stored_scales(grid.format)
+        if keys.outer_scale:
+            writer.put(keys.outer_scale, torch.tensor(weight.outer))
 
     height = grid.block_size[0] if grid.block_size else 1  # of the rows that share a scale
     if grid.per_tensor:
         height = shape[0]
-    if not torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)]):
+    if height > 1 and not torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)]):
         raise AssertionError(f"the scales of {keys.codes} are not {grid}")
     for key in keys.scales:
         writer.put(key, scale[::height], place.first_row // height)
@@ -125,6 +148,26 @@ def _write_codes(writer: ShardWriter, pool: Executor, *, output: Output, block: 
         writer.put(keys.unpacked_shape, torch.tensor(place.shape))
     if projection.input_scale is not None:
         writer.put(keys.input_scale, torch.tensor(projection.input_scale))
+
+
+def _write_experts(writer: ShardWriter, pool: Executor, *, output: Output, block: Block) -> frozenset[str]:
+    """The routed experts, a whole one on each thread. Returns the linears that it has written."""
+    experts = block.spec.experts
+    grid = block.projections[experts.linears[0]].grid if experts else None
+    if not experts or not (grid or output.stacked(block.index)):
+        return frozenset()
+
+    def write_expert(names: Iterable[str]) -> None:
+        for name in names:
+            _write_codes(writer, None, output=output, block=block, name=name)
+
+    if grid is None:
+        _write_stacks(writer, pool, block)
+    elif output.stacked(block.index):
+        _write_packed_stacks(writer, pool, block, grid.format)
+    else:
+        list(pool.map(write_expert, experts.routed))
+    return block.spec.routed
 
 
 def _note_carried_ranges(block: Block, inputs: NumberFormat | None) -> None:
@@ -157,10 +200,9 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
         block.fold_input_scale(feed)
 
     with _tile_pool() as pool:
-        if plan.output.stacked(block.index):
-            _write_stacks(writer, pool, block)
+        written = _write_experts(writer, pool, output=plan.output, block=block)
         for name, projection in block.projections.items():
-            if name in plan.output.stacked(block.index):
+            if name in written:
                 continue
             place = plan.output.place(block.index, name)
             if projection.grid:
@@ -170,7 +212,7 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
             else:
                 writer.put(f"{place.name}.weight", block.floats(name), place.first_row)
     for name, vector in block.vectors.items():
-        writer.put(block.full_name(name), vector)
+        writer.put(plan.output.key(block.index, name), vector)
     if block.kv_scales and block.spec.attention:
         attention = block.full_name(block.spec.attention.module)
         for key, scale in zip(plan.output.target.cache_keys(attention), block.kv_scales, strict=True):

@@ -35,6 +35,7 @@ class SchemeChooser:
     def _with_activations(self) -> QuantizationConfig:
         request, target = self._request, self._request.target
         asked, plain = request.options.activations, QuantizationConfig(weights=self._weights.name)
+        takes_inputs = target.quantizes_activations and not self._weights.for_experts
         if not target.quantizes_activations and asked in FORMATS:
             raise RblnQuantError(f"{target.name} quantizes weights and the KV cache only: drop --activations.")
         if asked:
@@ -42,7 +43,7 @@ class SchemeChooser:
         kinds = {linear.inputs for _, linear in self._source.projections() if linear.inputs}
         found = " and ".join(sorted(map(str, kinds)))
 
-        if turns_off(asked) or not target.quantizes_activations:
+        if turns_off(asked) or not takes_inputs:
             if kinds:
                 why = "as asked" if asked else f"{target.name} does not quantize them"
                 self.notes.append(

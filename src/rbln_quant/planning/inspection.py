@@ -65,17 +65,20 @@ def overview(checkpoint: Checkpoint, options: JobOptions) -> Inspection:
     return result
 
 
-def _unsupported_experts(source: Source) -> str | None:
-    return decide(source, QUANTIZE, JobOptions(weights="fp8", layout=EXPERTS_LAYOUT)).serving["npu_obstacle"]
+def _serves_fp8_experts(source: Source) -> bool:
+    try:
+        return not decide(source, QUANTIZE, JobOptions(weights="fp8", layout=EXPERTS_LAYOUT)).serving["npu_obstacle"]
+    except RblnQuantError:
+        return False
 
 
 def _suggest_quantizing(result: Inspection, source: Source, options: JobOptions) -> None:
     """The first options with which `quantize` would take a float model, or else why it would not."""
-    layouts, dtypes = [options.layout], ["int8", "fp8", "int4"]
+    layouts, dtypes = [options.layout], ["int8", "fp8", "int4", "mxfp4"]
     if source.architecture.has_experts and options.sdk == DEFAULT_SDK:
         layouts.append(EXPERTS_LAYOUT)
-        if not _unsupported_experts(source):
-            layouts, dtypes = layouts[::-1], ["fp8", "int8", "int4"]  # the only quantized experts that an NPU runs
+        if _serves_fp8_experts(source):
+            layouts, dtypes = layouts[::-1], ["fp8", "int8", "int4"]  # an NPU has no kernel for integer experts
     weights = [options.weights] if options.weights else dtypes
     refusals = []
     for dtype, layout in itertools.product(weights, layouts):

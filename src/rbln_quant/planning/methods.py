@@ -33,8 +33,15 @@ def rotation_helps(scheme: QuantizationConfig) -> bool:
 
 def unsupported_rotation(source: Source) -> str | None:
     """Why the residual stream has to keep its basis."""
+    blocks = source.architecture.blocks
     if source.embeds:
         return "the last hidden states are the model's output, and no later layer could turn them back"
+    if source.architecture.has_drafts:
+        return "the draft layers read the last hidden states"
+    if not all(
+        branch.entry.takes_gains for block in blocks for branch in block.branches if branch.entry and branch.norm
+    ):
+        return f"{source.architecture.model_type} gates its norms"
     if source.architecture.has_post_norms:
         return f"{source.architecture.model_type} normalizes each branch's output"
     if source.architecture.spec.centred_norms:
@@ -71,7 +78,9 @@ def choose_method(
             fold_input_scales=request.target.fold(scheme, source.architecture),
         )
     if scheme.cache_format:
-        cache = MeasureCacheScales(options.observer or scheme.cache_format.observer, align_keys=fits)
+        cache = MeasureCacheScales(
+            options.observer or scheme.cache_format.observer, align_keys=fits and not grid.format.for_experts
+        )
         method = replace(
             method, measure_cache_scales=cache if measures_cache else None, carry_cache_scales=not measures_cache
         )
@@ -105,15 +114,17 @@ def _trials(format: NumberFormat, *, is_narrow: bool, effort: str) -> int:
 
 def _fitting(request: Request, scheme: QuantizationConfig, grid: Grid, effort: str) -> Method:
     source, seed, coarse = request.source, request.options.seed, grid.format.is_coarse
-    architecture, in_blocks = source.architecture, grid.shares_rows and not grid.per_tensor
-    has_own_head = not (source.embeds or architecture.spec.centred_norms or request.target.needs_tie(architecture))
+    architecture = source.architecture
+    has_set_scales = bool(grid.format.group_scales) or (grid.shares_rows and not grid.per_tensor)
+    keeps_last_norm = source.embeds or architecture.has_drafts or architecture.spec.centred_norms
+    has_own_head = not (keeps_last_norm or request.target.needs_tie(architecture))
     trials = _trials(grid.format, is_narrow=architecture.hidden <= _NARROW, effort=effort)
     return Method(
         transforms=tuple(_transforms(source, scheme, seed)),
         smooth_inputs=SmoothInputs(0.5, headroom=4.0 if scheme.float_inputs else 1.0) if scheme.input_format else None,
         align_inputs=scheme.float_inputs,
-        weigh_outputs=None if in_blocks else _weighing(source, scheme, effort=effort, seed=seed),
+        weigh_outputs=None if has_set_scales else _weighing(source, scheme, effort=effort, seed=seed),
         refit=Refit(entry_ridge=0.3, exit_ridge=1.5) if coarse else Refit(entry_ridge=2.0, exit_ridge=8.0),
-        solve=Solve(damping=0.3 if scheme.float_inputs else 0.03, trials=1 if in_blocks else trials),
+        solve=Solve(damping=0.3 if scheme.float_inputs else 0.03, trials=1 if has_set_scales else trials),
         fit_head=FitHead(ridge=0.01) if coarse and has_own_head else None,
     )

@@ -78,7 +78,13 @@ def _serving_notes(plan: Plan) -> Iterator[Note]:
         for _, linear in plan.source.projections()
         if linear.storage.is_int
     )
-    if plan.options.npu and plan.output.target.packs_integers and not plan.grid.group_size and any(grouped):
+    if (
+        plan.options.npu
+        and plan.output.target.packs_integers
+        and not plan.grid.format.is_float
+        and not plan.grid.group_size
+        and any(grouped)
+    ):
         yield (
             Note(
                 "groups",
@@ -108,6 +114,12 @@ def _source_notes(plan: Plan) -> Iterator[Note]:
         )
     if decoded := [name for name, linear in [*source.tables.items(), *source.float_linears()] if linear.quantized]:
         yield Note("decoded", f"Decoded to float32, since only projections may be quantized: {some(decoded)}.")
+    if not plan.output.target.quantizes_experts(architecture) and any(x.quantized for x in source.routed_experts()):
+        yield Note(
+            "decoded_experts",
+            "The source's experts are decoded to float32, since optimum-rbln takes them only in float. They keep their "
+            "rounding error, and take 16 bits each on the devices.",
+        )
     if decoded := [name for name, linear in source.recomputed.items() if linear.quantized]:
         yield (
             Note(
@@ -135,7 +147,7 @@ def _source_notes(plan: Plan) -> Iterator[Note]:
 
 def _method_notes(plan: Plan) -> Iterator[Note]:
     treatments = set(plan.output.treatments.values())
-    if plan.grid.format.is_coarse and ROUNDED in treatments:
+    if plan.grid.format.is_coarse and not plan.grid.format.is_float and ROUNDED in treatments:
         yield Note(
             "int4_without_data",
             "int4 rounded without data loses much accuracy: `rbln-quant quantize --effort balanced` keeps far more.",

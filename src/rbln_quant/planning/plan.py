@@ -38,6 +38,7 @@ class Request:
     preset: Preset
     options: JobOptions
     target: Target
+    for_npu: bool  # false if a layout was asked for and no NPU, which may be for a GPU
 
     @cached_property
     def kept(self) -> frozenset[str]:
@@ -56,6 +57,11 @@ class Request:
                 )
             named.update(found)
         kept = frozenset(name for fused in architecture.fused_projections() if named & set(fused) for name in fused)
+        stacked = (block.experts.interleaved for block in architecture.blocks if block.experts)
+        if any(stacked):
+            raise RblnQuantError(
+                "--keep-float is not possible: only these experts are quantized, and all of them must be."
+            )
         if len(kept) == len(names):
             raise RblnQuantError("--keep-float leaves nothing to quantize. Narrow it, or compile the float model.")
         return kept

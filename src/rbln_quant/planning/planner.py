@@ -1,6 +1,7 @@
 """From a described source and what was asked for to a plan."""
 
 import itertools
+from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import RblnQuantError
@@ -8,16 +9,17 @@ from ..formats import scales
 from ..formats.describe import Source
 from ..notes import Note
 from ..options.groups import JobOptions
-from ..output.layout import Output, as_target_takes
+from ..output.layout import Output, as_target_takes, projection_grids
+from ..quant.formats import FORMATS
 from ..results import CARRIED, FITTED, FLOAT, ROUNDED
-from ..targets import LAYOUTS, check_npu, npu_named, target_for
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, LAYOUTS, SDKS, check_npu, npu_named, target_for
 from ..targets.scheme import eight_bit_activations
 from .activations import SchemeChooser
 from .methods import choose_method
 from .notes import plan_notes
 from .plan import Plan, Preset, Request
 from .steps import Method
-from .weights import check_experts, choose_grid, choose_treatments, unfoldable_pre_scales
+from .weights import choose_grid, choose_treatments, fitted_projections, unfoldable_pre_scales
 
 
 def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
@@ -41,7 +43,9 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
 def _what_would_serve(plan: Plan, source: Source) -> str:
     """The nearest job that runs on the same NPU."""
     asked, runs_only = replace(plan.options, group_size=None, keep_float=()), None
-    for layout, weights in itertools.product(LAYOUTS[::-1], dict.fromkeys([plan.scheme.weights, "int8", "fp8"])):
+    for layout, weights in itertools.product(
+        LAYOUTS[::-1], dict.fromkeys([plan.scheme.weights, "int8", "fp8", "mxfp4"])
+    ):
         try:
             other = decide(source, plan.preset, replace(asked, layout=layout, weights=weights))
         except RblnQuantError:
@@ -55,23 +59,59 @@ def _what_would_serve(plan: Plan, source: Source) -> str:
     return runs_only or "Nothing made from this source runs there. Drop --npu, for transformers or a GPU."
 
 
+def _usual_layout(source: Source, options: JobOptions) -> str:
+    """optimum, unless it cannot take this model or these weights, or would undo experts that need not be."""
+    architecture, sdk, native = source.architecture, SDKS[options.sdk], target_for(DEFAULT_SDK, EXPERTS_LAYOUT)
+    if options.sdk != DEFAULT_SDK:
+        return DEFAULT_LAYOUT
+    if sdk.lacks_family(architecture):
+        return EXPERTS_LAYOUT
+    format = FORMATS.get(options.weights or "")
+    if (
+        format
+        and sdk.unsupported_weights(architecture, format)
+        and not native.unsupported_weights(architecture, format)
+    ):
+        return EXPERTS_LAYOUT
+    if sdk.quantizes_experts(architecture) or not any(linear.quantized for linear in source.routed_experts()):
+        return DEFAULT_LAYOUT
+    is_only_served_in_float = native.lacks_family(architecture) and not sdk.serving_obstacle(architecture.class_name)
+    return DEFAULT_LAYOUT if is_only_served_in_float else EXPERTS_LAYOUT
+
+
 def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
-    """The scheme and the method, with no check of the source's files and only the notes on the scheme."""
-    target = target_for(options.sdk, options.layout)
+    """The layout, the scheme and the method, with no check of the source's files and only the notes on the scheme."""
+    if options.layout:
+        return _decide(source, preset, options, for_npu=bool(options.npu))
+    architecture, running = source.architecture, None
+    leaves_experts = architecture.has_experts and not SDKS[options.sdk].quantizes_experts(architecture)
+    for layout in (LAYOUTS[::-1] if leaves_experts else LAYOUTS) if options.npu else ():
+        with suppress(RblnQuantError):
+            plan = _decide(source, preset, replace(options, layout=layout), for_npu=True)
+            if plan.serving["npu_obstacle"]:
+                continue
+            if not plan.output.target.serving_obstacle(plan.output.class_name):
+                return plan
+            running = running or plan
+    return running or _decide(source, preset, replace(options, layout=_usual_layout(source, options)), for_npu=True)
+
+
+def _decide(source: Source, preset: Preset, options: JobOptions, *, for_npu: bool) -> Plan:
+    target = target_for(options.sdk, str(options.layout))
     source = as_target_takes(source, target)
-    request = Request(source=source, preset=preset, options=options, target=target)
+    request = Request(source=source, preset=preset, options=options, target=target, for_npu=for_npu)
     source.architecture.check_equivalent()
     target.check_model(source.architecture, options.npu)
 
-    check_experts(request)
     multiplied = unfoldable_pre_scales(request)
     grid = choose_grid(request, pre_scales_fold=not multiplied)
-    treatments = choose_treatments(request, grid, multiplied)
+    grids = projection_grids(source.architecture, target, grid)
+    treatments = choose_treatments(request, grids, multiplied)
     effort = options.effort or ("balanced" if preset.requantizes and grid.format.is_coarse else "fast")
     if set(treatments.values()) <= {CARRIED, FLOAT}:
         effort = "fast"
     if effort != "fast":
-        treatments = {name: FLOAT if how == FLOAT else FITTED for name, how in treatments.items()}
+        treatments |= dict.fromkeys(fitted_projections(source, grid, treatments), FITTED)
         multiplied = {name for name, linear in source.projections() if linear.pre_scale}
 
     chooser = SchemeChooser(request, weights=grid.format, multiplied=bool(multiplied), refitted=effort != "fast")
@@ -95,7 +135,7 @@ def decide(source: Source, preset: Preset, options: JobOptions) -> Plan:
         target=target,
         scheme=scheme,
         grid=grid,
-        grids={name: grid for name, how in treatments.items() if how != FLOAT},
+        grids={name: grids[name] for name, how in treatments.items() if how != FLOAT},
         treatments=treatments,
         transformed=_transformed(source, method),
     )
@@ -126,7 +166,8 @@ def _nothing_to_calibrate(plan: Plan) -> RblnQuantError:
     """Only ways out that this NPU and this runtime allow."""
     target, npu, ways = plan.output.target, plan.options.npu, []
     activations = eight_bit_activations(plan.scheme.weights)
-    if not target.unsupported_scheme(replace(plan.scheme, activations=activations)):
+    takes_inputs = target.quantizes_activations and not plan.grid.format.for_experts
+    if takes_inputs and not target.unsupported_scheme(replace(plan.scheme, activations=activations)):
         ways.append(f"pass --activations {activations}")
     if (not npu or npu_named(npu).fp8) and not target.unsupported_cache(plan.source.architecture, plan.scheme.weights):
         ways.append("pass --kv-cache fp8")

@@ -1,10 +1,12 @@
 """Choose the output's weight format, and each projection's way into it."""
 
+from collections.abc import Iterator, Mapping
+
 from ..errors import RblnQuantError
 from ..families import InputGroup
 from ..formats import scales
-from ..formats.describe import Linear
-from ..quant.formats import FORMATS, FP8, INT8, Grid, turns_off
+from ..formats.describe import Linear, Source
+from ..quant.formats import FORMATS, FP8, INT8, MXFP4, NVFP4, Grid, NumberFormat, turns_off
 from ..results import CARRIED, FLOAT, RESCALED, ROUNDED, Treatment
 from ..targets import GROUP_SIZES
 from ..targets.scheme import QuantizationConfig
@@ -44,15 +46,6 @@ def _carries(linear: Linear, grid: Grid) -> bool:
     return whole_blocks and treatment(linear, grid) == CARRIED
 
 
-def check_experts(request: Request) -> None:
-    source, target = request.source, request.target
-    if not target.quantizes_experts and any(linear.quantized for linear in source.routed_experts()):
-        raise RblnQuantError(
-            f"{source.checkpoint.folder.name} has quantized experts, and optimum-rbln takes experts only in float. "
-            "Use --layout vllm, which keeps them quantized, or run `rbln-quant quantize` on the float model."
-        )
-
-
 def _grouped_grid(request: Request, grid: Grid) -> Grid:
     if grid not in request.target.carrying_grids:
         raise RblnQuantError(
@@ -67,16 +60,45 @@ def _grouped_grid(request: Request, grid: Grid) -> Grid:
     return grid
 
 
+def _for_quantized_experts(request: Request) -> NumberFormat | None:
+    """Their own format if it is one for experts, and else, for an NPU, the nearest one that it has a kernel for."""
+    source, target = request.source, request.target
+    formats = {linear.storage.format for linear in source.routed_experts()} - {None}
+    if not formats or not target.quantizes_experts(source.architecture):
+        return None
+    usable = [each for each in (MXFP4, NVFP4) if not target.unsupported_weights(source.architecture, each)]
+    if all(each and each.for_experts for each in formats) or target.unsupported_weights(source.architecture, FP8):
+        return usable[0]
+    if not request.for_npu or target.lacks_family(source.architecture):
+        return None
+    return usable[0] if all(each and each.is_coarse for each in formats) else FP8
+
+
 def choose_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
+    grid, architecture = _nearest_grid(request, pre_scales_fold=pre_scales_fold), request.source.architecture
+    if reason := request.target.unsupported_weights(architecture, grid.format):
+        raise RblnQuantError(reason)
+    for block in architecture.blocks if grid.format.group_scales else ():
+        for name in block.experts.routed[0] if block.experts else ():
+            if (columns := block.linears[name].shape[1]) % (grid.group_size or 1):
+                raise RblnQuantError(
+                    f"{name} has {columns} inputs, which are not whole groups of {grid.group_size}: use --weights fp8."
+                )
+    return grid
+
+
+def _nearest_grid(request: Request, *, pre_scales_fold: bool) -> Grid:
     source, target, asked = request.source, request.target, request.options.weights
     quantized = [linear for name, linear in source.projections() if linear.quantized and name not in request.kept]
-    if not quantized and asked is None:
+    if not quantized and asked is None and not any(linear.quantized for linear in source.routed_experts()):
         raise RblnQuantError(
             f"{source.checkpoint.folder.name} is a float model, with no codes to {request.preset.command}. "
             "Run `rbln-quant quantize` with --weights int4, int8 or fp8."
         )
     if request.options.group_size:
         return _grouped_grid(request, Grid(FORMATS[str(asked)], block_size=(1, request.options.group_size)))
+    if asked is None and (format := _for_quantized_experts(request)):
+        return target.rounding_grid(format)
     if quantized and pre_scales_fold and not request.preset.requantizes:
         # The vendor's own tests expect groups not to compile on the one NPU that could run them.
         for carrying in (grid for grid in target.carrying_grids if not (grid.group_size and request.options.npu)):
@@ -106,11 +128,23 @@ def _check_one_scale_suffices(request: Request, linears: list[Linear]) -> None:
     )
 
 
-def choose_treatments(request: Request, grid: Grid, multiplied: set[str]) -> dict[str, Treatment]:
+def fitted_projections(source: Source, grid: Grid, treatments: Mapping[str, Treatment]) -> Iterator[str]:
+    """Draft layers are never run, so they are rounded. Beside four-bit experts no basis changes, so codes can stay."""
+    architecture, left = source.architecture, (FLOAT, CARRIED) if grid.format.for_experts else (FLOAT,)
+    for index, block in enumerate(architecture.blocks[: architecture.layers]):
+        for fused in (*(feed.readers for feed in block.feeds), block.routed):
+            names = [architecture.names.in_block(index, name) for name in fused if name in block.projections]
+            if any(treatments[name] not in left for name in names):
+                yield from names
+
+
+def choose_treatments(request: Request, grids: Mapping[str, Grid], multiplied: set[str]) -> dict[str, Treatment]:
     """`multiplied` names the projections whose pre-scale has to go into the weight."""
     source = request.source
-    treatments = {name: treatment(linear, grid) for name, linear in source.projections()}
-    for name in multiplied:
+    treatments: dict[str, Treatment] = {
+        name: treatment(linear, grids[name]) if name in grids else FLOAT for name, linear in source.projections()
+    }
+    for name in multiplied & grids.keys():
         treatments[name] = ROUNDED
     treatments |= dict.fromkeys(request.kept, FLOAT)
     if not request.target.has_ignore_list or request.preset.requantizes or not source.quantized:
@@ -120,10 +154,10 @@ def choose_treatments(request: Request, grid: Grid, multiplied: set[str]) -> dic
     for names in source.architecture.fused_projections():
         if not any(linears[name].quantized or linears[name].pre_scale for name in names):
             treatments |= dict.fromkeys(names, FLOAT)
-    mixed = [name for name, how in treatments.items() if how == ROUNDED]
-    if mixed and grid != request.target.rounding_grid(grid.format):
+    rounded = (name for name, how in treatments.items() if how == ROUNDED)
+    if mixed := [name for name in rounded if grids[name] != request.target.rounding_grid(grids[name].format)]:
         raise RblnQuantError(
-            f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grid}. "
+            f"{mixed[0]} was left in float, but vLLM fuses it with projections that are {grids[mixed[0]]}. "
             "Run `rbln-quant quantize --weights int8 --layout vllm` to round them all alike."
         )
     return treatments

@@ -1,6 +1,6 @@
 """Number formats, and the grids on which weights lie. Nothing here needs torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..results import GridRecord
 
@@ -23,6 +23,14 @@ class NumberFormat:
     top_levels: tuple[int, ...] = ()
     observer: str = "minmax"  # for activations; docs/calibrating.md says why
     headroom: float = 1.0  # for activations beyond those that were seen
+    group_scales: "GroupScales | None" = None  # if its scales are a part of the format
+    for_experts: bool = False  # only routed experts take it
+    beside: "NumberFormat | None" = None  # then the other projections take this, or else stay in float
+
+    @property
+    def bits_with_scales(self) -> float:
+        scales = self.group_scales
+        return self.bits + (scales.format.bits / scales.size if scales else 0)
 
     @property
     def is_float(self) -> bool:
@@ -35,6 +43,16 @@ class NumberFormat:
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupScales:
+    """A small float for every `size` weights of a row."""
+
+    size: int
+    format: NumberFormat
+    has_outer: bool  # a float32 for the whole matrix, which brings the scales into that format's range
+    steps: range  # the levels to try, counted from the one that puts a group's peak on the largest code
 
 
 INT4 = NumberFormat(name="int4", bits=4, low=-8, high=7, clipping=(1, 0.96, 0.92, 0.88), trial_span=(0.94, 1.16))
@@ -50,14 +68,24 @@ FP8 = NumberFormat(
     top_levels=(448, 416, 384, 352, 320, 288, 256, 240, 224),
     headroom=2.0,  # nearly free, and a power of two keeps a model's few massive activations on a level
 )
+_E8M0 = NumberFormat(name="e8m0", bits=8, low=0, high=2**100, mantissa_bits=0, lowest_exponent=-100, stored_as="U8")
+_E2M1 = NumberFormat(name="e2m1", bits=4, low=-6, high=6, mantissa_bits=1, stored_as="U8", for_experts=True)
+NVFP4 = replace(
+    _E2M1,
+    name="nvfp4",
+    group_scales=GroupScales(size=16, format=FP8, has_outer=True, steps=range(-1, 6)),
+    beside=FP8,
+)
+MXFP4 = replace(
+    _E2M1, name="mxfp4", group_scales=GroupScales(size=32, format=_E8M0, has_outer=False, steps=range(-1, 2))
+)
 _ONLY_READ = (
     NumberFormat(name="int2", bits=2, low=-2, high=1),
-    NumberFormat(name="e2m1", bits=4, low=-6, high=6, mantissa_bits=1),
     NumberFormat(name="e4m3fnuz", bits=8, low=-240, high=240, mantissa_bits=3, lowest_exponent=-7),
     NumberFormat(name="e5m2", bits=8, low=-57344, high=57344, mantissa_bits=2, lowest_exponent=-14),
     NumberFormat(name="e5m2fnuz", bits=8, low=-57344, high=57344, mantissa_bits=2, lowest_exponent=-15),
 )
-FORMATS = {each.name: each for each in (INT4, INT8, FP8, *_ONLY_READ)}
+FORMATS = {each.name: each for each in (INT4, INT8, FP8, NVFP4, MXFP4, *_ONLY_READ)}
 
 
 def turns_off(option: str | None) -> bool:
@@ -77,6 +105,10 @@ class Grid:
     def group_size(self) -> int | None:
         """If each row has a scale of its own for every so many columns."""
         return self.block_size[1] if self.block_size and self.block_size[0] == 1 else None
+
+    @property
+    def has_integer_groups(self) -> bool:
+        return bool(self.group_size) and not self.format.is_float
 
     @property
     def shares_rows(self) -> bool:

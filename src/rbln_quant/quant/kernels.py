@@ -210,6 +210,80 @@ def round_codes(
     return tuple(map(torch.from_numpy, results))
 
 
+@kernel
+def _search_scales(
+    sizes: Array, weights: Array, outer: f32, steps: Array, scale_levels: Levels, levels: Levels, best: Array
+) -> None:
+    """`sizes` and `weights` are [place in a group, group], so that every loop runs along the groups."""
+    _, high, lowest, shift = levels
+    _, widest, narrowest_bits, scale_shift = scale_levels
+    narrowest, groups = u32(narrowest_bits).view(f32), len(best)
+    middle, least = np.zeros(groups, f32), np.full(groups, np.inf, f32)
+    trial, inverse, error = np.empty(groups, f32), np.empty(groups, f32), np.empty(groups, f32)
+    for j in range(len(sizes)):
+        size = sizes[j]
+        for g in range(groups):
+            middle[g] = size[g] if size[g] > middle[g] else middle[g]
+    for g in range(groups):
+        middle[g] = _nearest_float(min(max(middle[g] / high / outer, narrowest), widest), narrowest_bits, scale_shift)
+        best[g] = middle[g] * outer
+    bits = middle.view(np.int32)
+    for step in steps:
+        for g in range(groups):
+            trial[g] = min(max(np.int32(bits[g] + step).view(f32), narrowest), widest) * outer
+            inverse[g], error[g] = f32(1) / trial[g], f32(0)
+        for j in range(len(sizes)):
+            size, weight = sizes[j], weights[j]
+            for g in range(groups):
+                x = size[g] * inverse[g]
+                rest = size[g] - _nearest_float(high if x > high else x, lowest, shift) * trial[g]
+                error[g] += rest * rest * weight[g]
+        for g in range(groups):
+            best[g] = trial[g] if error[g] < least[g] else best[g]
+            least[g] = error[g] if error[g] < least[g] else least[g]
+
+
+@kernel
+def _round_groups(
+    values: Array,
+    weights: Array,
+    outer: f32,
+    steps: Array,
+    scale_levels: Levels,
+    levels: Levels,
+    codes: Array,
+    scale: Array,
+    sums: Array,
+) -> None:
+    low, high, lowest, shift = levels
+    (size, groups), sizes = weights.shape, np.empty_like(weights)
+    step, rest = np.empty(size * groups, f32), np.empty(size * groups, f32)
+    for i in range(len(values)):
+        row, row_codes, row_scale = values[i], codes[i], scale[i]
+        for g in range(groups):
+            for j in range(size):
+                sizes[j, g] = abs(row[u32(g * size + j)])
+        _search_scales(sizes, weights, outer, steps, scale_levels, levels, row_scale)
+        for g in range(groups):
+            for j in range(size):
+                step[u32(g * size + j)] = row_scale[g]
+        for j in range(len(row)):
+            x = row[j] / step[j]
+            level = _nearest_float(low if x < low else high if x > high else x, lowest, shift)
+            rest[j], row_codes[j] = row[j] - level * step[j], _fp8_byte(level)
+        sums[i, 0], sums[i, 1] = _squares(rest), _squares(row)
+
+
+def round_groups(values: Tensor, format: NumberFormat, outer: float, importance: Tensor) -> tuple[Tensor, ...]:
+    scales, (rows, columns) = format.group_scales, values.shape
+    assert scales and scales.format.mantissa_bits is not None
+    results = np.empty((rows, columns), np.uint8), np.empty((rows, columns // scales.size), f32), np.empty((rows, 2))
+    steps = np.array(scales.steps, np.int32) << (23 - scales.format.mantissa_bits)
+    weights, levels = _array(importance.view(-1, scales.size).T), map(kernel_levels, (scales.format, format))
+    _round_groups(_array(values), weights, f32(outer), steps, *levels, *results)
+    return tuple(map(torch.from_numpy, results))
+
+
 @cache
 def _table(dtype: torch.dtype) -> Array:
     return torch.arange(256, dtype=torch.uint8).view(dtype).float().numpy()

@@ -1,6 +1,8 @@
 """Rounding to the NPU's grids. The plain torch code is the definition; on a CPU, kernels give the same bytes."""
 
+import math
 from dataclasses import replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +13,19 @@ from .formats import FP8, NumberFormat
 from .weight import QuantizedWeight, dense, widen
 
 SMALLEST_SCALE = 2.0**-100  # keeps an all-zero row's scale, and its reciprocal, ordinary numbers
+_WIDEST_STEP = 1.5  # which puts a group's peak on e2m1's second level
 
 
 def code_dtype(format: NumberFormat) -> torch.dtype:
     """In memory. Every level of a narrower float is one of fp8's too."""
     return torch.float8_e4m3fn if format.is_float else torch.int8
+
+
+def _nearest_float(values: Tensor, format: NumberFormat) -> Tensor:
+    assert format.mantissa_bits is not None
+    exponents = (values.frexp().exponent - 1).clamp(min=format.lowest_exponent)
+    steps = torch.exp2((exponents - format.mantissa_bits).float())
+    return (values / steps).round() * steps
 
 
 def to_codes(values: Tensor, format: NumberFormat) -> Tensor:
@@ -24,9 +34,7 @@ def to_codes(values: Tensor, format: NumberFormat) -> Tensor:
     if format.mantissa_bits is None:
         values = values.round()
     elif format.mantissa_bits != FP8.mantissa_bits:
-        exponents = (values.frexp().exponent - 1).clamp(min=format.lowest_exponent)
-        steps = torch.exp2((exponents - format.mantissa_bits).float())
-        values = (values / steps).round() * steps
+        values = _nearest_float(values, format)
     return values.to(code_dtype(format))
 
 
@@ -96,6 +104,46 @@ def round_groups_clipped(
     groups, sums = round_rows_clipped(values.reshape(-1, size), format)
     rounded = QuantizedWeight(groups.codes.view(values.shape), groups.scale.view(len(values), -1), size)
     return rounded, sums.unflatten(0, (len(values), -1)).sum(1)
+
+
+def outer_scale_for(peak: float, format: NumberFormat) -> float:
+    """A power of two, with room for the widest scale that is tried on the group that holds the peak."""
+    assert format.group_scales
+    if not format.group_scales.has_outer:
+        return 1.0
+    least = _WIDEST_STEP * peak / (format.high * format.group_scales.format.high)
+    return 2.0 ** math.ceil(math.log2(max(least, SMALLEST_SCALE)))
+
+
+def round_groups_searched_plain(
+    values: Tensor, format: NumberFormat, outer: float, importance: Tensor
+) -> tuple[QuantizedWeight, Tensor]:
+    scales = format.group_scales
+    assert scales and scales.format.mantissa_bits is not None
+    groups, weights = values.unflatten(1, (-1, scales.size)), importance.view(-1, scales.size)
+    ends = (2.0**scales.format.lowest_exponent, float(scales.format.high))
+    middle = _nearest_float((scale_for(groups.abs().amax(2), format) / outer).clamp(*ends), scales.format)
+    least, best = torch.full_like(middle, torch.inf), middle * outer
+    for step in scales.steps:  # a float's next level is the next pattern of its leading bits
+        bits = middle.view(torch.int32) + (step << (23 - scales.format.mantissa_bits))
+        trial = bits.view(torch.float32).clamp(*ends)[..., None] * outer
+        squares = (groups - to_codes(groups * (1 / trial), format).float() * trial).square_().mul_(weights)
+        error = reduce(torch.add, squares.unbind(2))  # in the kernel's order
+        least, best = torch.minimum(error, least), trial[..., 0].where(error < least, best)
+    weight = QuantizedWeight(to_codes(groups / best[..., None], format).flatten(1), best, scales.size, outer=outer)
+    return weight, torch.stack([(values - weight.dequantize()).square().sum(1), values.square().sum(1)], 1).double()
+
+
+def round_groups_searched(
+    values: Tensor, format: NumberFormat, outer: float, importance: Tensor | None = None
+) -> tuple[QuantizedWeight, Tensor]:
+    """As `round_rows`, to a format with group scales. Each is the one of least error, weighed column by column."""
+    assert format.group_scales
+    importance = torch.ones_like(values[0]) if importance is None else importance
+    if not values.is_cpu:
+        return round_groups_searched_plain(values, format, outer, importance)
+    codes, scale, sums = kernels.round_groups(values, format, outer, importance)
+    return QuantizedWeight(codes.view(code_dtype(format)), scale, format.group_scales.size, outer=outer), sums
 
 
 def block_scales(values: Tensor, format: NumberFormat, size: tuple[int, int]) -> Tensor:

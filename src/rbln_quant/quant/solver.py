@@ -10,6 +10,7 @@ as [in, rows], so that a column of the weight is contiguous.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -20,7 +21,7 @@ from torch import Tensor
 from ..errors import RblnQuantError
 from . import kernels
 from .formats import NumberFormat
-from .rounding import fake_quantize, scale_for, to_codes
+from .rounding import fake_quantize, round_groups_searched, scale_for, to_codes
 
 _GATHER_VALUES = 1 << 24
 _BOOSTS = 8
@@ -166,20 +167,28 @@ class Solver:
         """A row's groups keep the proportions of their scales, and the trials move them together."""
         if not weights.shape[1]:
             return weights, weights[..., ::group_size]
-        if fixed is None:
-            start, factors = self._rounding_scales(weights, group_size), self._factors(trials)
-        else:
-            start, factors = fixed, fixed.new_ones(1)
+        columns = _picked(weights.mT.contiguous(), self.order)
+        if fixed is not None:
+            codes, _ = self._round(columns, _picked(fixed.mT, self.order // group_size))
+            return _picked(codes, self.order.argsort()).mT, fixed
+        start, factors = self._rounding_scales(weights, group_size), self._factors(trials)
         widest = start.amax(2, keepdim=True)
         shares = (start / widest).clamp(min=_SMALLEST_SHARE)
         steps = shares.mT if shares.shape[2] == 1 else _picked(shares.mT, self.order // group_size)
         scales = widest.mT * factors[:, None]  # [batch, trials, rows]
 
-        columns = _picked(weights.mT.contiguous(), self.order)[:, :, None] / scales[:, None]
+        columns = columns[:, :, None] / scales[:, None]
         codes, losses = self._round(columns.flatten(2), steps.repeat(1, 1, len(factors)))
         best = (losses.view_as(scales).sqrt() * scales).argmin(1, keepdim=True)
         codes = codes.view_as(columns).gather(2, best[:, None].expand(-1, codes.shape[1], -1, -1))[:, :, 0]
         return _picked(codes, self.order.argsort()).mT, scales.gather(1, best).mT * shares
+
+    def group_scales(self, weights: Tensor, outers: Sequence[float]) -> Tensor:
+        """[batch, out, groups], for a format that has them."""
+        each = zip(weights, outers, self.costs.gather(1, self.order.argsort()), strict=True)
+        return torch.stack(
+            [round_groups_searched(rows, self.format, outer, costs)[0].scale for rows, outer, costs in each]
+        )
 
     def _rounding_scales(self, weights: Tensor, group_size: int) -> Tensor:
         """[batch, out, groups], the best for rounding to the nearest level."""

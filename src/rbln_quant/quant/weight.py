@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import kernels
+from .formats import NumberFormat
 
-# Twice the value of each e2m1 code, so that it is an integer; by two's complement, codes 8 to 15 index from the end.
-_DOUBLED_E2M1 = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], dtype=torch.int8)
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_E2M1_AS_FP8 = torch.cat([_E2M1, -_E2M1]).to(torch.float8_e4m3fn).view(torch.uint8)  # by code
+_E2M1_PAIRS = torch.cartesian_prod(_E2M1_AS_FP8, _E2M1_AS_FP8).flip(1).contiguous().view(torch.int16)[:, 0]  # by byte
 
 
 def unpack_plain(words: Tensor, bits: int, unsigned: bool) -> Tensor:
@@ -31,8 +33,18 @@ def deinterleave(values: Tensor) -> Tensor:
     return values.unflatten(-1, (-1, 2, 4)).transpose(-1, -2).flatten(-3)
 
 
-def doubled_e2m1(nibbles: Tensor) -> Tensor:
-    return _DOUBLED_E2M1[nibbles.int()]
+def unpack_e2m1(packed: Tensor) -> Tensor:
+    """Bytes [out, in / 2] as the fp8 codes of the same values."""
+    return torch.from_numpy(_E2M1_PAIRS.numpy().take(packed.numpy())).view(torch.float8_e4m3fn)
+
+
+def pack_e2m1(codes: Tensor) -> Tensor:
+    """The leading five bits of e2m1's levels in fp8 count 0, 12, and then 14 to 19."""
+    raw = codes.contiguous().view(torch.uint8)
+    leading = raw >> 2 & 31
+    fields = (leading.clamp(min=12) - 12 + (leading == 12)) | (raw >> 4 & 8)
+    pairs = fields.view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -66,10 +78,20 @@ class QuantizedWeight:
     group_size: int = 0  # columns in a group; 0 for one group
     zero: Tensor | None = None  # like scale
     group_index: Tensor | None = None  # [in]; each column's group, where groups are not runs of columns
+    outer: float = 1.0  # the factor of every scale that a format with group scales stores apart
 
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedWeight":
         zero = None if self.zero is None else self.zero[rows]
         return replace(self, codes=self.codes[rows], scale=self.scale[rows], zero=zero)
+
+    def stored_scales(self, format: NumberFormat) -> Tensor:
+        """As the format stores them."""
+        if format.group_scales is None:
+            return self.scale
+        levels = self.scale / self.outer
+        if format.group_scales.format.mantissa_bits:
+            return levels.to(torch.float8_e4m3fn)
+        return (levels.view(torch.int32) >> 23).to(torch.uint8)  # a power of two, as its biased exponent
 
     def dequantize(self) -> Tensor:
         columns = self.codes.shape[1]

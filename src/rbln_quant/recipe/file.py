@@ -18,7 +18,7 @@ from ..options.groups import BUILTIN, AdapterOptions, HubOptions, JobOptions
 from ..options.scoring import ScoringOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
 from ..results import Settings
-from ..targets import SDKS
+from ..targets import DEFAULT_LAYOUT, SDKS
 from ..targets.compile_rules import check_fits, resolve
 from ..targets.graph import GraphOptions
 
@@ -151,6 +151,8 @@ def read_recipe(path: Path) -> list[RecipeStep]:
         arguments = {key: top[key] for key in _SHARED if key in top and key in keys}
         if revision and "revision" in fields:
             arguments["revision"] = revision
+        if name in PRESETS and "compile" in top:
+            arguments["layout"] = DEFAULT_LAYOUT
         if name in SCORING:
             arguments["save"] = model != top["source"]
             if "reference" not in top[name]:

@@ -58,12 +58,16 @@ def unverified(manifest: Manifest, architecture: Architecture | None) -> Iterato
         yield f"The vendor's closed compiler has not seen this folder{skipped}."
     if manifest.get("route") == FROM_MODEL and "compiled" not in manifest:
         yield "It takes the from_model route, built from the SDK's own layers. That the compiler takes it is inferred."
-    if scheme.weight_format.is_coarse:
+    if scheme.weight_format.for_experts:
+        yield f"What the NPU's operator for {scheme.weights} experts computes is inferred from the vendor's calls."
+    elif scheme.weight_format.is_coarse:
         yield "That the NPU's int4 codes run from -8 to 7 is inferred from the vendor's source."
     if scheme.input_format:
         yield f"The NPU may round and clip {scheme.activations} activations otherwise than the simulator does."
     if scheme.quantizes_cache:
         yield "How the NPU scales and rounds the fp8 KV cache is inferred from the vendor's source."
+    if architecture and any(attention.latent for attention in architecture.attentions):
+        yield "What the NPU's operators for latent attention compute is inferred from the vendor's calls."
     if architecture and isinstance(target, Optimum):
         yield from _route_inferences(target, architecture)
 

@@ -12,6 +12,7 @@ from ..families import Architecture
 from ..notes import Note
 from ..output.checksums import is_signed, signed
 from ..output.manifest import grid_of, target_of
+from ..quant.formats import INT4
 from ..results import COSINE_LIMITS, KL_LIMITS, Comparison, Evaluation, Manifest, Verified
 from ..sizes import format_size
 from ..targets.scheme import QuantizationConfig
@@ -118,7 +119,7 @@ def render(page: Page) -> str:
         better=beaten_by(page.candidate, page.comparison["pairs"]) if page.candidate and page.comparison else [],
         plot=size_against_kl(candidates) if candidates else None,
         costliest=_costliest_layers(page.evaluation),
-        unpacked=grid_of(manifest).format.is_coarse and not target_of(manifest).packs_integers,
+        unpacked=grid_of(manifest).format == INT4 and not target_of(manifest).packs_integers,
         errors=error_map(manifest["layers"]),
         error_references=error_references(manifest),
         charts=list(range_charts(manifest)),

@@ -233,7 +233,7 @@ def reported(result: Report) -> Iterator[str]:
 
 
 _WIDTH = 100
-_ROW = "{:<2}{:<12}{:<14}{:<7}{:>8}{:>11}{:>11}{:>6}{:>15}"
+_ROW = "{:<2}{:<14}{:<14}{:<7}{:>8}{:>11}{:>11}{:>6}{:>15}"
 
 
 def _figures(placement: Placement) -> list[object]:

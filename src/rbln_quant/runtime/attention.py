@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..errors import RblnQuantError
 from ..quant.formats import FP8
@@ -26,6 +26,7 @@ UNPADDED, CAPPED = "rbln_quant_unpadded", "rbln_quant_unpadded_capped"
 # Those that are implemented or that the mask repeats, and those that a model passes on to every module.
 _KNOWN_ARGUMENTS = {"scaling", "dropout", "softcap", "sliding_window", "is_causal", "position_ids", "cache_position"}
 _KNOWN_ARGUMENTS |= {"use_cache", "return_dict", "labels", "logits_to_keep", "token_type_ids", "mm_token_type_ids"}
+_KNOWN_ARGUMENTS |= {"s_aux", "indices"}  # sinks, and the keys that an indexer has picked
 
 _QUERY_CHUNK = 256
 # Up to so many keys, torch's CPU kernel also computes the scores that are masked. Small chunks leave most of them out.
@@ -59,28 +60,61 @@ def _cached(module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
     return fake_quantize(key, k_scale, FP8).to(key.dtype), fake_quantize(value, v_scale, FP8).to(value.dtype)
 
 
+def allowed_keys(indices: Tensor, keys: int) -> Tensor:
+    """[B, 1, queries, keys], from the keys that an indexer has picked for each query."""
+    return indices.new_zeros(*indices.shape[:2], keys, dtype=torch.bool).scatter_(2, indices.long(), True)[:, None]
+
+
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
     check_arguments(module, kwargs)
-    kwargs.pop("softcap", None)
-    kwargs["is_causal"] = True  # where there is no mask: a prefix that sees itself whole comes with one
-    return sdpa_attention_forward(module, query, *_cached(module, key, value), mask, **kwargs)
+    key, value = _cached(module, key, value)
+    sinks, indices = kwargs.pop("s_aux", None), kwargs.pop("indices", None)
+    if sinks is None and indices is None:
+        kwargs.pop("softcap", None)
+        kwargs["is_causal"] = True  # where there is no mask: a prefix that sees itself whole comes with one
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    if mask is None:
+        positions = torch.arange(key.shape[2], device=key.device)
+        allowed = positions <= (positions[-1:] if query.shape[2] == 1 else positions[: query.shape[2]])[:, None]
+    else:
+        allowed = mask if mask.dtype == torch.bool else mask == 0
+    if indices is not None:
+        allowed = allowed & allowed_keys(indices, key.shape[2])
+    output = _attend(query, key, value, allowed, scaling=kwargs["scaling"], cap=None, sinks=sinks)
+    return output.transpose(1, 2).contiguous(), None
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, *, scaling: float, cap: float | None) -> Tensor:
-    if query.is_cpu and not cap:  # on a GPU, the kernel that takes a mask does not take grouped heads
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor,
+    *,
+    scaling: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """A head's sink is one more logit, whose share of the attention is thrown away."""
+    is_plain = not cap and sinks is None
+    if query.is_cpu and is_plain:  # on a GPU, the kernel that takes a mask does not take grouped heads
         return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling, enable_gqa=True)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    if not cap:
+    if is_plain:
         return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling)
-    scores = torch.tanh(query @ key.mT * (scaling / cap)) * cap
-    return scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ value
+    scores = query @ key.mT * scaling
+    scores = (torch.tanh(scores / cap) * cap if cap else scores).masked_fill(~allowed, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1) @ value
+    return torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ value
 
 
 def _is_short_on_cpu(query: Tensor) -> bool:
     return query.is_cpu and query.shape[2] <= _KEY_BLOCK
 
 
-def _in_chunks(query: Tensor, key: Tensor, value: Tensor, *, window: int, scaling: float, cap: float | None) -> Tensor:
+def _in_chunks(
+    query: Tensor, key: Tensor, value: Tensor, *, window: int, indices: Tensor | None, **settings: Any
+) -> Tensor:
     """[B, heads, T, D] to [B, T, heads, D], a chunk of queries at a time against the keys that they can see."""
     outputs, positions = [], torch.arange(query.shape[2], device=query.device)
     chunk = _SHORT_QUERY_CHUNK if _is_short_on_cpu(query) else _QUERY_CHUNK
@@ -88,7 +122,9 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, *, window: int, scalin
         queries, keys = slice(start, start + chunk), slice(max(0, start - window + 1), start + chunk)
         distance = positions[queries, None] - positions[keys]
         allowed = (distance >= 0) & (distance < window)
-        output = _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed, scaling=scaling, cap=cap)
+        if indices is not None:
+            allowed = allowed & allowed_keys(indices[:, queries], len(positions))[..., keys]
+        output = _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed, **settings)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1).contiguous()
 
@@ -101,13 +137,16 @@ def _unpadded_attention(
     if watch := getattr(module, "watch_attention", None):
         watch(query, key, value, kwargs["scaling"])
     length, cap = query.shape[2], kwargs.get("softcap") if caps else None
+    sinks, indices = kwargs.get("s_aux"), kwargs.get("indices")
+    settings = {"scaling": kwargs["scaling"], "cap": cap, "sinks": sinks}
     if isinstance(mask, Tensor):
+        assert indices is None  # no family with an indexer has more than a causal mask
         key, value = _cached(module, key, value)
-        return _attend(query, key, value, mask, scaling=kwargs["scaling"], cap=cap).transpose(1, 2).contiguous(), None
+        return _attend(query, key, value, mask, **settings).transpose(1, 2).contiguous(), None
     size = min(mask.size, length) if mask else length
-    if size == length and not cap and not _is_short_on_cpu(query):
+    if size == length and not cap and sinks is None and indices is None and not _is_short_on_cpu(query):
         return _attention(module, query, key, value, None, **kwargs)
-    return _in_chunks(query, *_cached(module, key, value), window=size, scaling=kwargs["scaling"], cap=cap), None
+    return _in_chunks(query, *_cached(module, key, value), window=size, indices=indices, **settings), None
 
 
 def _window_for_mask(*, local_size: int | None = None, **settings: Any) -> _Mask:
@@ -117,9 +156,14 @@ def _window_for_mask(*, local_size: int | None = None, **settings: Any) -> _Mask
     return _Window(local_size) if local_size else None
 
 
+def _mask(**settings: Any) -> Tensor | None:
+    """An indexer adds the mask to its scores, so that one has to be of floats."""
+    return eager_mask(**settings) if hasattr(settings.get("config"), "index_topk") else sdpa_mask(**settings)
+
+
 # Without a mask function, sliding windows vanish silently.
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 for _name in (UNPADDED, CAPPED):
     AttentionInterface.register(_name, partial(_unpadded_attention, caps=_name == CAPPED))
     AttentionMaskInterface.register(_name, _window_for_mask)

@@ -9,16 +9,18 @@ from torch import Tensor
 
 from ..families import Architecture, BlockSpec, InputGroup
 from ..formats import scales
-from ..formats.decode import merged_bias
+from ..formats.decode import decoder_for, merged_bias
 from ..formats.describe import Source
 from ..formats.reader import read_floats
 from ..output.layout import Output
 from ..planning import Plan
 from ..quant.formats import Grid
 from ..quant.matmul import product
-from ..results import FLOAT, Range, Treatment
+from ..quant.rounding import outer_scale_for
+from ..quant.weight import QuantizedWeight
+from ..results import CARRIED, FLOAT, Range, Treatment
 from .rounder import Rounder
-from .weights import StoredWeight, Weight, floats, scale_rows, stored_weight
+from .weights import SpilledWeight, StoredWeight, Weight, floats, scale_rows, stored_weight
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Block:
     vectors: dict[str, Tensor]  # norm weights and biases, float32
     kv_scales: tuple[float, float] | None = None
     kv_ranges: dict[str, Range] = field(default_factory=dict)  # what calibration saw
+    _peaks: dict[str, float] = field(default_factory=dict)
 
     @property
     def spec(self) -> BlockSpec:
@@ -76,12 +79,47 @@ class Block:
             if bias in self.vectors:
                 self.vectors[bias] = mapping.cpu() @ self.vectors[bias]
 
+    def _peak(self, name: str) -> float:
+        if name not in self._peaks:
+            weight = self.projections[name].weight
+            assert isinstance(weight, StoredWeight)
+            gain = 1.0 if weight.column_gain is None else float(weight.column_gain.abs().max())
+            self._peaks[name] = decoder_for(weight.folder, weight.linear).peak() * gain
+        return self._peaks[name]
+
+    def rounder(self, name: str, *, search: bool = False) -> Rounder:
+        projection, outer = self.projections[name], 1.0
+        assert projection.grid and isinstance(projection.weight, StoredWeight)
+        scales, experts = projection.grid.format.group_scales, self.spec.experts
+        if experts and scales and scales.has_outer and projection.treatment != CARRIED:
+            gate, up, down = experts.routed[experts.numbers[name]]
+            sharing = [down] if name == down else [gate, up]  # vLLM on a GPU takes the gate's for both
+            outer = outer_scale_for(max(map(self._peak, sharing)), projection.grid.format)
+        return Rounder(projection.weight, projection.grid, projection.treatment, search=search, outer=outer)
+
+    def codes(self, name: str, *, search: bool = False) -> QuantizedWeight:
+        """A projection's final ones. Those that need no data are rounded now, and not kept."""
+        projection = self.projections[name]
+        if isinstance(projection.weight, SpilledWeight):
+            return projection.weight.take()
+        if isinstance(projection.weight, QuantizedWeight):
+            return projection.weight
+        weight, projection.error = self.rounder(name, search=search).whole()
+        return weight
+
     def round(self, *, search: bool = False) -> None:
-        """Bring into memory the codes that need no data."""
-        for projection in self.projections.values():
-            if projection.grid and isinstance(projection.weight, StoredWeight):
-                rounder = Rounder(projection.weight, projection.grid, projection.treatment, search=search)
-                projection.weight, projection.error = rounder.whole()
+        """Bring into memory the codes that need no data, but for those of routed experts."""
+        for name, projection in self.projections.items():
+            if projection.grid and name not in self.spec.routed:
+                projection.weight = self.codes(name, search=search)
+
+    def bias(self, name: str) -> Tensor | None:
+        experts = self.spec.experts
+        if not (experts and experts.biases and name in experts.numbers):
+            return self.vectors.get(f"{name}.bias")
+        entries, exits = (self.vectors[stack][experts.numbers[name]] for stack in experts.biases)
+        gate, up = entries.view(-1, 2).T if experts.interleaved else entries.chunk(2)
+        return (gate, up, exits)[experts.routed[experts.numbers[name]].index(name)]
 
     def scale_input(self, feed: InputGroup, gain: Tensor | float) -> None:
         """Multiply the input of the feed's readers by `gain`, one number or one per channel, at its source."""

@@ -16,16 +16,18 @@ from ..output.manifest import read_manifest
 from ..output.turn_ends import stored_generation_settings
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
-from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
+from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
 from ..targets.scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
 from .block import Block, read_final_norm, read_float_block, read_planned_block, read_written_block
+from .experts import Experts
 from .model import check_outer_tensors, empty_model, fill_block, fill_outer, set_head, set_weight
 from .weights import table_reader
 
 
-def _layout_for(source: Source) -> str:
-    return EXPERTS_LAYOUT if any(linear.quantized for linear in source.routed_experts()) else DEFAULT_LAYOUT
+def _exact_layout(source: Source) -> str | None:
+    """A producer's quantized experts are scored as they are, and not as an NPU would need them."""
+    return EXPERTS_LAYOUT if any(linear.quantized for linear in source.routed_experts()) else None
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class ModelLoader:
                 output.source, output.scheme, partial(read_written_block, output), output.target, output.contents
             )
         if source.quantized:
-            return cls.as_planned(make_plan(source, CONVERT, JobOptions(layout=_layout_for(source))))
+            return cls.as_planned(make_plan(source, CONVERT, JobOptions(layout=_exact_layout(source))))
         return cls.in_float(source)
 
     @classmethod
@@ -73,7 +75,7 @@ class ModelLoader:
         if scheme.dynamic and (fault := SDKS[DEFAULT_SDK].unsupported_dynamic_inputs(source.architecture)):
             raise RblnQuantError(f"This model has biases, and {fault}: drop dynamic.")
         options = JobOptions(
-            layout=_layout_for(source),
+            layout=_exact_layout(source),
             weights=scheme.weights,
             activations="fp16" if scheme.dynamic else scheme.activations,  # dynamic scales need no planning
             kv_cache=scheme.kv_caches,
@@ -97,11 +99,15 @@ class ModelLoader:
     def load(self, layers: int | None = None, attention: str = IMPLEMENTATION) -> Any:
         """The whole model in memory, or its first `layers` blocks."""
         source, folder, names = self.source, self.source.checkpoint.folder, self.source.architecture.names
-        if layers is not None and layers > len(source.blocks):
-            raise RblnQuantError(f"{folder.name} has {len(source.blocks)} layers, so {layers} cannot be loaded.")
+        if layers is not None and layers > source.architecture.layers:
+            raise RblnQuantError(
+                f"{folder.name} has {source.architecture.layers} layers, so {layers} cannot be loaded."
+            )
         model = empty_model(source, attention, layers)
         for index, module in enumerate(model.get_submodule(names.blocks)):
             fill_block(module, self.block(index), dynamic=self.dynamic)
+        for experts in [module for module in model.modules() if isinstance(module, Experts)]:
+            experts.hold()
         embedding = table_reader(source, names.embedding).floats()
         set_weight(model, names.embedding, embedding)
         set_weight(model, names.final_norm, read_final_norm(source))

@@ -16,6 +16,7 @@ from ..formats.storage import contradiction
 from ..output.layout import float_config
 from ..quant.linear import FloatLinear, frozen, linear_class
 from ..quant.weight import QuantizedWeight
+from ..results import FITTED
 from .attention import IMPLEMENTATION
 from .block import Block
 from .experts import Expert, Experts, StoredLinear, gating_of
@@ -34,8 +35,7 @@ def empty_model(source: Source, attention: Any = IMPLEMENTATION, layers: int | N
     if layers is not None:
         decoder = settings[architecture.config_key] if architecture.config_key else settings
         decoder["num_hidden_layers"] = layers
-        if decoder.get("layer_types"):
-            decoder["layer_types"] = decoder["layer_types"][:layers]
+        decoder |= {key: decoder[key][:layers] for key in ("layer_types", "mlp_layer_types") if decoder.get(key)}
         if decoder.get("per_layer_config"):
             decoder["per_layer_config"] = {k: v for k, v in decoder["per_layer_config"].items() if int(k) < layers}
     auto_class = getattr(transformers, "AutoModel" if architecture.headless else architecture.spec.auto_class)
@@ -72,36 +72,46 @@ def linear_module(block: Block, name: str, *, dynamic: bool = False) -> nn.Modul
     return FloatLinear(block.floats(name), bias)
 
 
+def _expert_linear(block: Block, name: str) -> nn.Module:
+    """In float until it is fitted, if it is to be."""
+    projection = block.projections[name]
+    if projection.grid and projection.treatment != FITTED:
+        return linear_class(projection.grid.format)(block.codes(name), block.bias(name))
+    assert isinstance(projection.weight, StoredWeight)
+    return StoredLinear(projection.weight, block.bias(name))
+
+
 def fill_experts(module: nn.Module, block: Block) -> None:
-    """Give a decoder layer its routed experts, which are all still stored or all quantized, and their gates."""
+    """Give a decoder layer its gates, and a way to read its routed experts."""
     spec = block.spec.experts
     if spec is None:
         return
     set_weight(module, spec.router_module, block.floats(spec.router))
     if spec.shared_gate:
         set_weight(module, spec.shared_gate, block.floats(spec.shared_gate))
+    gating = gating_of(module.get_submodule(spec.module), spec)
 
-    def linear(name: str) -> nn.Module:
-        weight = block.projections[name].weight
-        return StoredLinear(weight) if isinstance(weight, StoredWeight) else linear_module(block, name)
+    def read(number: int) -> Expert:
+        gate, up, down = (_expert_linear(block, name) for name in spec.routed[number])
+        return Expert(gate, up, down, gating)
 
-    gating = gating_of(module.get_submodule(spec.module))
-    experts = [Expert(*map(linear, names)) for names in spec.routed]
     gate, _, down = (block.projections[name].weight for name in spec.routed[0])
     input_map = gate.input_map if isinstance(gate, StoredWeight) else None
     output_map = down.output_map if isinstance(down, StoredWeight) else None
-    module.set_submodule(spec.module, Experts(experts, gating, input_map=input_map, output_map=output_map))
+    module.set_submodule(
+        spec.module, Experts(read, len(spec.routed), gating, input_map=input_map, output_map=output_map)
+    )
 
 
 def fill_block(module: nn.Module, block: Block, *, dynamic: bool = False) -> nn.Module:
     """Give an empty decoder layer the block's linears, norms and KV scales."""
     experts = block.spec.experts
-    for name in block.projections.keys() - block.spec.routed - set(experts.gates if experts else ()):
+    linears = block.projections.keys() - block.spec.routed - set(experts.gates if experts else ())
+    for name in linears:
         module.set_submodule(name, linear_module(block, name, dynamic=dynamic))
     fill_experts(module, block)
-    set_tensors(
-        module, {name: v for name, v in block.vectors.items() if name.rpartition(".")[0] not in block.projections}
-    )
+    replaced = linears | {experts.module} if experts else linears
+    set_tensors(module, {name: v for name, v in block.vectors.items() if name.rpartition(".")[0] not in replaced})
     if block.kv_scales and block.spec.attention:
         attention = module.get_submodule(block.spec.attention.module)
         attention.register_buffer("k_scale", torch.tensor(block.kv_scales[0]))

@@ -14,6 +14,7 @@ from ..quant.rounding import (
     move_to_fp8,
     round_blocks,
     round_groups_clipped,
+    round_groups_searched,
     round_rows,
     round_rows_clipped,
     round_rows_searched,
@@ -27,8 +28,11 @@ from .weights import StoredWeight
 class Rounder:
     """Gives the output's codes a few rows at a time, to any thread."""
 
-    def __init__(self, weight: StoredWeight, grid: Grid, treatment: Treatment, *, search: bool = False) -> None:
-        """`search` is for floats with a scale per row."""
+    def __init__(
+        self, weight: StoredWeight, grid: Grid, treatment: Treatment, *, search: bool = False, outer: float = 1.0
+    ) -> None:
+        """`search` is for floats with a scale per row, and `outer` for a format with group scales."""
+        self._outer = outer
         self._weight = weight
         self._grid = grid
         self._treatment = treatment
@@ -57,11 +61,13 @@ class Rounder:
             return QuantizedWeight(codes, stored.scale)
         size = self._grid.block_size[1]
         groups = torch.arange(0, codes.shape[1], size) // stored.group_size
-        return QuantizedWeight(codes, stored.scale[:, groups], size)
+        return QuantizedWeight(codes, stored.scale[:, groups], size, outer=stored.outer)
 
     def _rounded(self, stored: Tensor | QuantizedWeight, height: int) -> tuple[QuantizedWeight, Tensor]:
         format = self._grid.format
-        if self._grid.group_size and format.clipping:
+        if format.group_scales:
+            weight, sums = round_groups_searched(dense(stored), format, self._outer)
+        elif self._grid.group_size and format.clipping:
             weight, sums = round_groups_clipped(stored, format, self._grid.group_size)
         elif self._grid.block_size:
             weight, sums = round_blocks(stored, format, self._grid.block_size)
@@ -74,7 +80,7 @@ class Rounder:
         else:
             scale = None if self._peak is None else scale_for(self._peak, format).expand(height, 1)
             weight, sums = round_rows(stored, format, scale)
-        if not weight.scale.isfinite().all():
+        if not weight.scale.isfinite().all() or (format.group_scales and not sums.isfinite().all()):
             raise not_finite(self._decoder.storage.codes.tensor)
         return weight, sums.sum(0)
 
@@ -94,7 +100,7 @@ class Rounder:
         parts, sums = zip(*map(self.rows, self.tiles), strict=True)
         codes = torch.cat([part.codes for part in parts])
         scale = torch.cat([part.scale for part in parts])
-        return QuantizedWeight(codes, scale, parts[0].group_size), relative_error(sums)
+        return replace(parts[0], codes=codes, scale=scale), relative_error(sums)
 
 
 def relative_error(sums: Iterable[Tensor]) -> float:

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from ..progress import track
 from ..quant.matmul import product
 from .attention import UNPADDED
 from .block import Block, read_final_norm
+from .experts import Experts
 from .model import (
     check_outer_tensors,
     empty_model,
@@ -26,6 +27,9 @@ from .model import (
     set_head,
     set_weight,
 )
+from .ranks import Ranks
+from .routing import RoutedTokens
+from .states import States
 from .weights import table_reader
 
 
@@ -192,10 +196,36 @@ class Runner:
         empty = copy.deepcopy(self._empty_blocks[block.index], shared)
         return fill_block(empty, block, dynamic=dynamic).to(self.device)
 
-    def run(self, module: nn.Module, index: int, hidden: Tensor, batch: int) -> Tensor:
-        call = self._calls[batch][index]
-        hidden = module(hidden, *call.args, **call.kwargs)
+    def _experts(self, module: nn.Module, index: int) -> Experts | None:
+        spec = self.source.architecture.blocks[index].experts
+        return cast(Experts, module.get_submodule(spec.module)) if spec else None
+
+    def run(
+        self, module: nn.Module, index: int, hidden: Tensor, batch: int, routed: RoutedTokens | None = None
+    ) -> Tensor:
+        """`routed` has the experts' outputs, if they are known."""
+        call, experts = self._calls[batch][index], self._experts(module, index)
+        with replaying(experts, routed.output(batch)) if experts and routed else nullcontext():
+            hidden = module(hidden, *call.args, **call.kwargs)
         return hidden if call.added is None else hidden + call.added
+
+    def run_experts(self, module: nn.Module, index: int, states: States, ranks: Ranks) -> RoutedTokens | None:
+        """Take every batch up to the block's experts, if it has any, and then through them, an expert at a time."""
+        experts = self._experts(module, index)
+        if experts is None:
+            return None
+        forwards = (partial(self.run, module, index, hidden, batch) for batch, hidden in enumerate(states))
+        arguments = (inputs_of(experts, forward) for forward in forwards)
+        routed = RoutedTokens(arguments, states.shapes, experts=experts.count, store=states.store, ranks=ranks)
+        routed.run(experts)
+        return routed
+
+    def advance(self, module: nn.Module, index: int, states: States, routed: RoutedTokens | None) -> None:
+        """Take the states past the block. `routed` is used up."""
+        for batch, hidden in enumerate(states):
+            states[batch] = self.run(module, index, hidden, batch, routed)
+        if routed:
+            routed.clear()
 
     def last_hidden_state(self, hidden: Tensor) -> Tensor:
         """From the last block's output to the decoder's."""

@@ -1,9 +1,10 @@
-"""A matrix in one of its three states: still on disk, as floats in memory, or as codes in memory."""
+"""A matrix in one of its states: still in the source, as floats, as codes, or as codes that wait in a file."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from ..formats.decode import decoder_for
@@ -30,7 +31,24 @@ class StoredWeight:
         return self.input_map is not None or self.output_map is not None
 
 
-Weight = StoredWeight | Tensor | QuantizedWeight
+@dataclass(frozen=True)
+class SpilledWeight:
+    """An expert's fitted codes, in a file from the rank that fitted it to the one that writes it."""
+
+    path: Path
+
+    def save(self, weight: QuantizedWeight) -> None:
+        self.path.parent.mkdir(exist_ok=True)
+        facts = {"group_size": torch.tensor(weight.group_size), "outer": torch.tensor(weight.outer)}
+        self.path.write_bytes(save({"codes": weight.codes.contiguous(), "scale": weight.scale.contiguous(), **facts}))
+
+    def take(self) -> QuantizedWeight:
+        parts = load(self.path.read_bytes())
+        self.path.unlink()
+        return QuantizedWeight(parts["codes"], parts["scale"], int(parts["group_size"]), outer=float(parts["outer"]))
+
+
+Weight = StoredWeight | Tensor | QuantizedWeight | SpilledWeight
 
 
 def stored_weight(source: Source, linear: Linear) -> StoredWeight:
@@ -62,6 +80,7 @@ def table_reader(source: Source, name: str) -> RowReader:
 
 
 def floats(weight: Weight) -> Tensor:
+    assert not isinstance(weight, SpilledWeight)
     if not isinstance(weight, StoredWeight):
         return dense(weight)
     values = RowReader(weight).floats()
@@ -79,5 +98,6 @@ def scale_rows(weight: Weight, gain: Tensor | float) -> Weight:
         return replace(weight, scale=weight.scale * gains)
     if isinstance(weight, Tensor):
         return weight * gains.to(weight.device)
+    assert isinstance(weight, StoredWeight)
     gains = gains.expand(weight.linear.shape[0], 1)
     return replace(weight, row_gain=gains if weight.row_gain is None else weight.row_gain * gains)

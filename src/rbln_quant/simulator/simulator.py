@@ -18,7 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..errors import RblnQuantError
 from ..quant.linear import QuantizedLinear
-from ..runtime.attention import check_arguments
+from ..runtime.attention import allowed_keys, check_arguments
 from ..runtime.device import float32_arithmetic
 from ..runtime.loading import ModelLoader
 from ..sdk.operators import paged_name, register
@@ -39,7 +39,7 @@ class Chunk:
         if not isinstance(value, Tensor):
             return value
         tokens = self.start + torch.arange(self.width, device=value.device).clamp(max=self.valid - 1)
-        return value.index_select(-2 if value.is_floating_point() else -1, tokens)
+        return value.index_select(-2 if value.is_floating_point() or value.is_complex() else -1, tokens)
 
 
 def bidirectional_spans(mask: Tensor, window: int | None) -> list[range]:
@@ -94,12 +94,31 @@ class _Step:
     bidirectional: bool
 
 
+@dataclass(frozen=True)
+class _IndexerCache:
+    """Takes the place of transformers' cache in a block with an indexer, and holds only the indexer's keys."""
+
+    keys: Tensor  # [slots, positions, channels]
+    step: _Step
+
+    def update(self, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def update_indexer(self, keys: Tensor, *_: object) -> Tensor:
+        starts, length = self.step.starts[:, 0].tolist(), keys.shape[1]
+        for slot, start, new in zip(self.step.slots, starts, keys, strict=True):
+            self.keys[slot, start : start + length] = new.cpu()
+        return self.keys[self.step.slots, : max(starts) + length].to(keys.device)
+
+
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, *, step: _Step, scaling: float, **others: Any
 ) -> Any:
     check_arguments(module, others)
     grouped = q.unflatten(1, (k.shape[1], -1))
-    output = step.simulator.attend(step, module, grouped.cpu(), k[:, :, None].cpu(), v[:, :, None].cpu(), scaling)
+    extras = {name: others[name].cpu() for name in ("s_aux", "indices") if others.get(name) is not None}
+    k, v = k[:, :, None].cpu(), v[:, :, None].cpu()
+    output = step.simulator.attend(step, module, grouped.cpu(), k, v, scaling, **extras)
     return output.flatten(1, 2).transpose(1, 2).to(q.device), None
 
 
@@ -143,42 +162,64 @@ class Simulator:
         self._tables = torch.arange(batch * (length // size), dtype=torch.int16).view(-1, batch).T
         dtype = torch.float8_e4m3fn if self._fp8 else torch.float32
         self._caches: dict[int, tuple[Tensor, Tensor, int | None]] = {}  # by block: keys, values and the window
-        for index, block in enumerate(architecture.blocks):
+        self._index_keys: dict[int, Tensor] = {}
+        for index, block in enumerate(architecture.blocks[: architecture.layers]):
             if attention := block.attention:
                 pages = batch if attention.window else self._tables.numel()
-                shape = (pages, attention.kv_heads, 1, attention.window or size, attention.head_dim)
-                self._caches[index] = (lazy_zeros(shape, dtype), lazy_zeros(shape, dtype), attention.window)
+                shape, latent = (pages, attention.kv_heads, 1, attention.window or size), attention.latent
+                widths = (attention.head_dim, latent.value_dim if latent else attention.head_dim)
+                keys, values = (lazy_zeros((*shape, width), dtype) for width in widths)
+                self._caches[index] = (keys, values, attention.window)
+                if latent and latent.index_keys:
+                    self._index_keys[index] = lazy_zeros((batch, length, latent.index_keys), torch.float32)
 
     def round_inputs(self, on: bool) -> None:
         for module in self.model.modules():
             if isinstance(module, QuantizedLinear):
                 module.rounds_input = on
 
-    def attend(self, step: _Step, module: Any, q: Tensor, k: Tensor, v: Tensor, scaling: float) -> Tensor:
+    def attend(
+        self,
+        step: _Step,
+        module: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scaling: float,
+        *,
+        s_aux: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        """Latent attention is run on every head's own keys and values, which gives what the NPU's shared ones do."""
+        masked = self._masked or indices is not None
         kcache, vcache, window = self._caches[module.layer_idx]
         prefill = step.phase == "prefill"
         tables = torch.tensor(step.slots, dtype=torch.int16)[:, None] if window else self._tables[step.slots]
         arguments = {"q": q, "k": k, "v": v, "kcache": kcache, "vcache": vcache, "scale": torch.tensor(scaling)}
         arguments |= {"block_table": tables[0] if prefill else tables}
         more: dict[str, Any] = {"block_size": kcache.shape[-2]}
-        if prefill and (window or not self._masked):
+        if s_aux is not None:
+            more["s_aux"] = s_aux
+        if prefill and (window or not masked):
             more["is_bidirectional"] = step.bidirectional
         if window:
             held = step.starts.clamp(max=window)
             operator = getattr(self._operators, f"paged_sliding_window_attn_{step.phase}")
             return operator(**arguments, **more, cache_seq_len=held, cache_offset=held + step.valid)
-        if self._masked:
+        if masked:
             positions = step.starts + torch.arange(q.shape[-2])
             if step.bidirectional:
                 positions = (step.starts + step.valid - 1).expand_as(positions)
             more["mask"] = (torch.arange(self._length) <= positions[:, None, None, :, None]).float()
+            if indices is not None:
+                more["mask"] *= allowed_keys(indices, self._length)[:, None]
         elif step.bidirectional:  # hides the padding
             more["mask"] = (torch.arange(self._length) < step.starts + step.valid).float()
         if self._partition:
             more["partition"] = self._partition
         if self._fp8:
             more |= {"k_scale": module.k_scale.cpu(), "v_scale": module.v_scale.cpu()}
-        name = paged_name(bool(self._partition), not self._masked, step.phase, self._fp8)
+        name = paged_name(bool(self._partition), not masked, step.phase, self._fp8)
         return getattr(self._operators, name)(**arguments, **more, seq=step.starts)
 
     def _chunks(self, phase: str, tokens: int, mask: Tensor | None, window: int | None) -> list[Chunk]:
@@ -188,14 +229,16 @@ class Simulator:
         return plan_chunks(tokens, spans, size=self._chunk, room=self._length)
 
     def _attention_block(
-        self, forward: _Forward, window: int | None, phase: str, slots: list[int], /, *args: Any, **kwargs: Any
+        self, forward: _Forward, index: int, phase: str, slots: list[int], /, *args: Any, **kwargs: Any
     ) -> Tensor:
         cached = torch.tensor([[self._cached[slot]] for slot in slots], dtype=torch.int32)
-        outputs = []
+        outputs, window = [], self._caches[index][2]
         for chunk in self._chunks(phase, args[0].shape[1], kwargs.pop("attention_mask"), window):
             starts = cached + chunk.start
             step = _Step(self, phase, slots, starts=starts, valid=chunk.valid, bidirectional=chunk.bidirectional)
             named = {name: chunk.cut(value) for name, value in kwargs.items()}
+            if index in self._index_keys:
+                named["past_key_values"] = _IndexerCache(self._index_keys[index], step)
             outputs.append(forward(*chunk.cut(args), **named, attention_mask=None, step=step)[:, : chunk.valid])
         return torch.cat(outputs, 1)
 
@@ -213,9 +256,9 @@ class Simulator:
     @contextmanager
     def _in_chunks(self, phase: str, slots: list[int]) -> Iterator[None]:
         modules = self.model.get_submodule(self._architecture.names.blocks)
-        for module, block in zip(modules, self._architecture.blocks, strict=True):
-            if block.attention:
-                module.forward = partial(self._attention_block, module.forward, block.attention.window, phase, slots)
+        for index, module in enumerate(modules):
+            if index in self._caches:
+                module.forward = partial(self._attention_block, module.forward, index, phase, slots)
             else:
                 module.forward = partial(self._recurrent_block, module.forward, slots)
         try:

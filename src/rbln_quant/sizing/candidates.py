@@ -7,6 +7,7 @@ from ..declaration import as_flags
 from ..errors import RblnQuantError
 from ..families import Architecture
 from ..formats.companions import has_tokenizer
+from ..formats.producers.mxfp4 import Mxfp4
 from ..options.commands import DEFAULT_LENGTH, PlanOptions
 from ..options.groups import HubOptions
 from ..output.manifest import target_of
@@ -20,7 +21,7 @@ from ..targets.graph import GraphOptions
 from ..targets.memory import check_devices, device_notes, fewest_devices, fits, largest_batch, memory, preferred_counts
 from ..targets.npus import USUAL_DEVICE_COUNTS, npu_notes
 from ..targets.scheme import QuantizationConfig
-from .offers import Offer, offers
+from .offers import Offer, as_published, offers
 from .outline import ConfigOnlyModel
 
 
@@ -63,7 +64,7 @@ def recommend(
     best = min(fitting, key=lambda choice: (choice["num_devices"] not in USUAL_DEVICE_COUNTS, choice["num_devices"]))
     scheme, first = QuantizationConfig.from_dict(best["quantization"]), candidates[0]
     if is_ready:
-        return best, f"rbln-quant has already written it with {_in_words(best)}, and it fits {_devices(best)}."
+        return best, f"It is ready as it is, with {_in_words(best)}, and it fits {_devices(best)}."
 
     sentences = [f"Use {_in_words(best)} on {_devices(best)}."]
     if best is first:
@@ -75,7 +76,9 @@ def recommend(
             f"but {needs}."
         )
     if scheme.weight_format.is_coarse:
-        sentences.append("In the benchmarks int4 loses far more than 8 bits do, and fitting it to text is slow.")
+        sentences.append(
+            f"In the benchmarks four bits lose far more than 8 do, and fitting {scheme.weights} to text is slow."
+        )
     if scheme.quantizes_cache:
         sentences.append("An fp8 cache harms some models much more than others.")
     if unquantized and unquantized["fits"] and unquantized["num_devices"] <= best["num_devices"]:
@@ -132,9 +135,16 @@ def commands_for(outline: ConfigOnlyModel, offer: Offer | None, graph: GraphOpti
 TIGHT = 0.9  # of a device's memory
 
 
+def _compiles_in_float(architecture: Architecture) -> bool:
+    sdk = SDKS[DEFAULT_SDK]
+    return not (sdk.unsupported_model(architecture) or sdk.unsupported_weights(architecture, None))
+
+
 def _length(options: PlanOptions, architecture: Architecture) -> int:
     if options.max_seq_len:
         return options.max_seq_len
+    if not _compiles_in_float(architecture):
+        return min(DEFAULT_LENGTH, architecture.context)
     usual, _ = resolve(GraphOptions(npu=options.npu), architecture, scheme=None, sdk=SDKS[DEFAULT_SDK])
     return min(DEFAULT_LENGTH, usual.max_seq_len or DEFAULT_LENGTH)
 
@@ -172,6 +182,8 @@ def _place(outline: ConfigOnlyModel, offer: Offer | None, asked: GraphOptions, o
 
 
 def _offers(outline: ConfigOnlyModel, npu: str) -> tuple[list[Offer], list[str]]:
+    if not outline.manifest and isinstance(outline.producer, Mxfp4):
+        return as_published(outline, npu)
     if not outline.manifest or not outline.manifest["quantization"]:
         return offers(outline, npu)
     contents, target = written_contents(outline.manifest, outline.architecture), target_of(outline.manifest)
@@ -191,7 +203,7 @@ def _notes(outline: ConfigOnlyModel, options: PlanOptions, length: int) -> list[
         notes.append(f"No weights are beside this config. In the commands, replace {outline.name} with the model.")
     elif not has_tokenizer(outline.checkpoint.folder):
         notes.append(f"{outline.name} cannot be served as it is: {NO_TOKENIZER}.")
-    if outline.quantized and not outline.manifest:
+    if outline.quantized and not outline.manifest and not isinstance(outline.producer, Mxfp4):
         notes.append(
             f"The source is already quantized ({outline.producer.name}), and no scheme undoes that loss. "
             "`rbln-quant inspect` reads its headers, and says which of its codes and scales can be kept as they are."
@@ -219,10 +231,12 @@ def choose(outline: ConfigOnlyModel, options: PlanOptions) -> SizingResult:
     if not candidates:
         raise RblnQuantError(broken_rules[0])
 
-    compiles_in_float = not (outline.quantized or architecture.relabelling)
+    compiles_in_float = _compiles_in_float(architecture) and not (outline.quantized or architecture.relabelling)
     unquantized = _place(outline, None, graph, options) if compiles_in_float else None
     available = npu_named(options.npu).memory
-    recommended, reason = recommend(candidates, unquantized, available=available, is_ready=bool(outline.manifest))
+    recommended, reason = recommend(
+        candidates, unquantized, available=available, is_ready=all(offer.job is None for offer in offered)
+    )
     notes = _notes(outline, options, length) + (recommended["notes"] if recommended else [])
     return SizingResult(
         source=outline.name,

@@ -8,8 +8,8 @@ from ..errors import RblnQuantError
 from ..options.groups import JobOptions
 from ..planning.plan import CONVERT, QUANTIZE, Preset
 from ..planning.planner import decide
-from ..quant.formats import FP8, INT4, INT8
-from ..targets import EXPERTS_LAYOUT, Contents, Target, npu_named
+from ..quant.formats import FP8, INT4, INT8, MXFP4, NVFP4
+from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target, npu_named, target_for
 from ..targets.scheme import QuantizationConfig, eight_bit_activations
 from .outline import ConfigOnlyModel
 
@@ -27,16 +27,23 @@ class Offer:
 
 
 def _jobs(outline: ConfigOnlyModel, npu: str) -> Iterator[tuple[Preset, JobOptions]]:
-    formats = [format for format in (INT4, INT8, FP8) if npu_named(npu).fp8 or not format.is_float]
-    for format, cache in itertools.product(formats, [None, FP8.name] if npu_named(npu).fp8 else [None]):
-        job = JobOptions(weights=format.name, kv_cache=cache, npu=npu)
+    architecture, sdk, has_fp8 = outline.architecture, SDKS[DEFAULT_SDK], npu_named(npu).fp8
+    formats = [INT4, INT8, FP8, NVFP4, MXFP4] if has_fp8 else [INT4, INT8, MXFP4]
+    native = target_for(DEFAULT_SDK, EXPERTS_LAYOUT)
+    formats = [format for format in formats if not native.unsupported_weights(architecture, format)]
+    is_served = not sdk.lacks_family(architecture) and not sdk.serving_obstacle(architecture.class_name)
+    for format, cache in itertools.product(formats, [None, FP8.name] if has_fp8 else [None]):
+        job = JobOptions(weights=format.name, kv_cache=cache, npu=npu, layout=DEFAULT_LAYOUT)
         if outline.quantized:  # or the scheme would depend on the scales that the source turns out to have
             job = replace(job, activations="fp16", kv_cache=cache or "fp16")
         converts = outline.quantized and not format.is_coarse and not cache
         preset = CONVERT if converts else QUANTIZE
-        yield preset, job
-        yield QUANTIZE, replace(job, activations=eight_bit_activations(format.name), effort="balanced")
-        if outline.architecture.has_experts and format.is_float:
+        tries_sdk = not (sdk.unsupported_weights(architecture, format) or (sdk.lacks_family(architecture) and has_fp8))
+        if tries_sdk:
+            yield preset, job
+        if tries_sdk and not format.for_experts:
+            yield QUANTIZE, replace(job, activations=eight_bit_activations(format.name), effort="balanced")
+        if format.is_float if architecture.has_experts else not is_served and not native.lacks_family(architecture):
             yield preset, replace(job, layout=EXPERTS_LAYOUT)
 
 
@@ -45,6 +52,7 @@ def _rank(offer: Offer, outline: ConfigOnlyModel) -> tuple[bool, ...]:
     scheme = offer.scheme
     return (
         scheme.weight_format.is_coarse,
+        scheme.weight_format.is_coarse and not scheme.weight_format.is_float,
         scheme.integer_inputs and scheme.static_activations,
         scheme.float_inputs,
         scheme.quantizes_cache,
@@ -68,5 +76,13 @@ def offers(outline: ConfigOnlyModel, npu: str) -> tuple[list[Offer], list[str]]:
         if reason := target.unsupported_on_npu(contents):
             refusals.append(f"With {target.name} it would run only on a GPU: {reason}.")
             continue
+        if job.layout == DEFAULT_LAYOUT == decide(source, preset, replace(job, layout=None)).options.layout:
+            job = replace(job, layout=None)
         found.append(Offer(contents=contents, target=target, job=(preset, job), notes=tuple(target.notes(contents))))
     return sorted(found, key=lambda offer: _rank(offer, outline)), list(dict.fromkeys(refusals))
+
+
+def as_published(outline: ConfigOnlyModel, npu: str) -> tuple[list[Offer], list[str]]:
+    """For a checkpoint in MXFP4, which both runtimes read as it is."""
+    found, refusals = offers(outline, npu)
+    return [replace(offer, job=None) for offer in found], refusals

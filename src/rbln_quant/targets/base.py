@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..families import Architecture, Shape
-from ..quant.formats import FORMATS, Grid, NumberFormat
+from ..quant.formats import FORMATS, MXFP4, Grid, NumberFormat
 from .scheme import QuantizationConfig
+
+_BESIDE_MXFP4 = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
 def _arguments(dtype: str, strategy: str, *, dynamic: bool = False, **more: Any) -> dict[str, Any]:
@@ -87,6 +89,7 @@ class ProjectionKeys:
     scale_shape: Shape
     input_scale: str
     unpacked_shape: str | None = None  # only beside codes that are packed into words
+    outer_scale: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +98,6 @@ class Target(ABC):
 
     layout: ClassVar[str]  # as --layout names it
     quantizes_activations: ClassVar[bool] = True
-    quantizes_experts: ClassVar[bool] = True
     pads_heads: ClassVar[bool] = False  # whether devices may share the query heads unevenly
     has_ignore_list: ClassVar[bool] = False  # whether a producer's float projections stay so unasked
     fp8_per_channel: ClassVar[bool] = True
@@ -114,13 +116,37 @@ class Target(ABC):
     def carrying_grids(self) -> list[Grid]:
         """The grids to prefer, in order, if one of them holds all of a source's codes as they are."""
 
-    @abstractmethod
     def rounding_grid(self, format: NumberFormat) -> Grid:
         """The grid that weights of this format are rounded to."""
+        return Grid(format, block_size=(1, format.group_scales.size) if format.group_scales else None)
 
     @abstractmethod
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
         """Refuse a model or an NPU that this runtime cannot run, whatever the scheme."""
+
+    def quantizes_experts(self, architecture: Architecture) -> bool:
+        return True
+
+    def lacks_family(self, architecture: Architecture) -> bool:
+        """Whether it has no class for this family, whatever the model's settings."""
+        return False
+
+    def unsupported_weights(self, architecture: Architecture, format: NumberFormat | None) -> str | None:
+        """Why this runtime cannot take the model in this format, or in float, with a way out."""
+        name, is_gpt_oss = architecture.class_name, architecture.model_type == "gpt_oss"
+        if is_gpt_oss and format != MXFP4:
+            return f"The RBLN runtimes read the experts of {name} only as MXFP4: quantize it with --weights mxfp4."
+        if format and format.for_experts and not architecture.has_experts:
+            return f"{format} is for routed experts, and {name} has none: use --weights int4."
+        if format == MXFP4 and not is_gpt_oss:
+            return f"The RBLN runtimes read MXFP4 only for GPT-OSS, not for {name}: use --weights nvfp4."
+        return None
+
+    def grid_beside(self, grid: Grid) -> Grid | None:
+        """That of the other projections, if routed experts have this one. None leaves them in float."""
+        if not grid.format.for_experts:
+            return grid
+        return self.rounding_grid(grid.format.beside) if grid.format.beside else None
 
     def unsupported_scheme(self, scheme: QuantizationConfig) -> str | None:
         """Why this runtime cannot run the scheme, with a way out."""
@@ -141,6 +167,8 @@ class Target(ABC):
         """Why there can be no fp8 KV cache."""
         if any(architecture.windows):
             return "the model has a sliding window, with which the SDK cannot keep an fp8 cache"
+        if any(attention.latent for attention in architecture.attentions):
+            return "no runtime takes scales for the cache of latent attention"
         return None
 
     def keeps_class(self, architecture: Architecture) -> bool:
@@ -149,7 +177,7 @@ class Target(ABC):
 
     def takes(self, architecture: Architecture) -> Architecture:
         """The model as this runtime is given it. Routed experts are projections only if it can quantize them."""
-        if architecture.has_experts and not self.quantizes_experts:
+        if architecture.has_experts and not self.quantizes_experts(architecture):
             return architecture.with_float_experts()
         return architecture.with_own_class() if self.keeps_class(architecture) else architecture
 
@@ -180,10 +208,14 @@ class Target(ABC):
     def notes(self, contents: Contents) -> list[str]:
         return []
 
-    def layer_weights(self, architecture: Architecture) -> tuple[int, int]:
-        """How many of the blocks' values get quantized, and how many stay in float."""
-        routed, projections, rest = map(sum, zip(*(block.sizes for block in architecture.blocks), strict=True))
-        return (routed + projections, rest) if self.quantizes_experts else (projections, routed + rest)
+    def layer_bytes(self, architecture: Architecture, format: NumberFormat | None) -> int:
+        """What the blocks that are run take on the devices, with floats at 16 bits."""
+        blocks = architecture.blocks[: architecture.layers]
+        routed, projections, rest = map(sum, zip(*(block.sizes for block in blocks), strict=True))
+        of_experts = format if self.quantizes_experts(architecture) else None
+        of_others = format.beside if format and format.for_experts else format
+        parts = ((routed, of_experts), (projections, of_others), (rest, None))
+        return int(sum(values * (each.bits_with_scales if each else 16) for values, each in parts)) // 8
 
     def projection_keys(self, contents: Contents, name: str, shape: Shape, grid: Grid) -> ProjectionKeys:
         rows, columns = shape
@@ -205,4 +237,6 @@ class Target(ABC):
 
     def config_entries(self, contents: Contents) -> dict[str, Any]:
         """What config.json needs beside the float model's settings. A nested config gets only what it lacks."""
+        if contents.grid.format == MXFP4:
+            return {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": _BESIDE_MXFP4}}
         return {"quantization_config": compressed_tensors_config(contents.scheme, contents.grid, contents.in_float)}

@@ -20,7 +20,9 @@ def rbln_config(
     graph: GraphOptions, sdk: Optimum, *, scheme: QuantizationConfig | None, architecture: Architecture | None
 ) -> Settings:
     """`architecture` is None for a model that is passed on unchecked."""
-    decoder: Settings = {"quantization": scheme.to_dict()} if scheme else {}
+    decoder: Settings = {}
+    if scheme and not scheme.weight_format.for_experts:  # the class reads those unasked
+        decoder["quantization"] = scheme.to_dict()
     for name, value in replace(graph, max_image_tokens=None).changed().items():
         decoder[sdk.device_option if name == "num_devices" else name] = value
     if architecture is None:
@@ -108,6 +110,8 @@ def _check_model(
     options: GraphOptions, architecture: Architecture, *, scheme: QuantizationConfig | None, sdk: Optimum
 ) -> None:
     sdk.check_model(architecture, options.npu)
+    if reason := sdk.unsupported_weights(architecture, scheme.weight_format if scheme else None):
+        raise RblnQuantError(reason)
     if scheme:
         check_npu(options.npu, scheme)
         if reason := sdk.unsupported_scheme(scheme):
@@ -169,6 +173,8 @@ def _check_route(options: GraphOptions, architecture: Architecture, route: Route
         raise RblnQuantError(f"{name} has no tower whose size can be chosen: drop --max-image-tokens.")
     if (options.max_image_tokens or 0) > length:
         raise RblnQuantError(f"--max-image-tokens {options.max_image_tokens} is above --max-seq-len, {length}.")
+    if options.use_attention_mask and not route.takes_mask:
+        raise RblnQuantError(f"The SDK refuses an attention mask for {name}: drop --use-attention-mask.")
     if route.eager_fault and options.attn_impl != FLASH:
         raise RblnQuantError(f"The SDK gets long prompts of {name} wrong, as {route.eager_fault}: drop --attn-impl.")
     if route.only_chunk and options.prefill_chunk_size != route.only_chunk(architecture):

@@ -1,9 +1,10 @@
 """The memory that a model takes on each device, and the counts of devices that can share it."""
 
+import math
 from dataclasses import replace
 
 from ..errors import RblnQuantError
-from ..families import Architecture
+from ..families import Architecture, Role
 from ..families.towers import TowerConfig
 from ..results import DeviceMemory
 from . import DEFAULT_SDK, SDKS, Target, npu_named
@@ -14,16 +15,28 @@ from .scheme import QuantizationConfig
 _SDK = SDKS[DEFAULT_SDK]
 
 
+def _copied_bytes(architecture: Architecture, *, quantized: bool) -> int:
+    """Of the linears into a latent space, which every device holds whole."""
+    linears = [
+        block.linears[name]
+        for block in architecture.blocks[: architecture.layers]
+        if block.attention_branch
+        for name in block.attention_branch.feeds[0].readers
+    ]
+    latent = (linear for linear in linears if linear.role == Role.LATENT)
+    return sum(math.prod(linear.shape) * (1 if quantized and not linear.in_float else 2) for linear in latent)
+
+
 def memory(
     options: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None, target: Target = _SDK
 ) -> DeviceMemory:
     """Bytes on the first device, which holds any tower, with floats at 16 bits and without the compiler's buffers."""
     devices = options.num_devices or 1
-    quantized, in_float = target.layer_weights(architecture)
     tables = 1 if architecture.headless else 2
-    in_float += tables * architecture.vocabulary * architecture.hidden
+    in_float = tables * architecture.vocabulary * architecture.hidden
     in_float += architecture.spec.extra_values(architecture.config)
-    weights = quantized * (scheme.weight_format.bits if scheme else 16) // 8 + 2 * in_float
+    weights = target.layer_bytes(architecture, scheme.weight_format if scheme else None) + 2 * in_float
+    weights += (devices - 1) * _copied_bytes(architecture, quantized=scheme is not None)
     tower = 2 * TowerConfig(architecture).weights if architecture.sees_images else 0
     cached = 0
     for attention in architecture.attentions:

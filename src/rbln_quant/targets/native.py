@@ -1,19 +1,36 @@
 """Which models and sizes vllm-rbln 0.12.0 computes rightly on its native path. tests/server holds each line to it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..families import Architecture, Role
 from ..families.config import DecoderConfig, rope_settings
+from ..families.spec import LinearSpec
+from ..quant.formats import MXFP4, Grid, NumberFormat
 from .base import Contents
 from .npus import CHUNK_MULTIPLE, REBEL
 
 _HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 224, 256)
-_DENSE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "opt", "granite", "seed_oss")
-_MIXTURES = ("qwen2_moe", "qwen3_moe")  # vllm-rbln patches each one's block, to hand its router to the NPU's kernel
+_LATENT_SIZE = 576
+_AXK2_HEADS = (128, 192)  # values and keys
+_DENSE: tuple[str, ...] = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi",
+    "opt",
+    "granite",
+    "seed_oss",
+)
+_DENSE += ("exaone4", "glm4")
+# vllm-rbln patches each one's block, to hand its router to the NPU's kernel.
+_MIXTURES = ("qwen2_moe", "qwen3_moe", "minimax_m2", "gpt_oss", "deepseek_v2", "deepseek_v3", "deepseek_v32", "axk2")
 _WITHOUT_HEAD_DIM = ("qwen2", "qwen2_moe", "phi", "opt")  # vLLM's classes divide the hidden size by the heads
-_WITH_MIXED_WINDOWS = ("mistral", "gemma2", "gemma3_text")
+_WITH_MIXED_WINDOWS = ("mistral", "gemma2", "gemma3_text", "exaone4", "gpt_oss")
 _WITH_WINDOWS = (*_WITH_MIXED_WINDOWS, "qwen2", "qwen3", "qwen3_moe")
 _NEEDED_FOR = {
     "gemma4_text": "Gemma 4, whose full layers have heads of 512",
@@ -33,7 +50,7 @@ def has_own_class(architecture: Architecture) -> bool:
     return architecture.source_type in ("granite", "phi3")
 
 
-def _unsupported_family(architecture: Architecture, weights: str) -> str | None:
+def unsupported_family(architecture: Architecture) -> str | None:
     family = architecture.model_type
     if architecture.sees_images:
         return "vllm-rbln 0.12.0 has no image encoder on its native path"
@@ -41,8 +58,6 @@ def _unsupported_family(architecture: Architecture, weights: str) -> str | None:
         return "vllm-rbln 0.12.0 is not known to pool embeddings on its native path"
     if architecture.has_experts and family not in _MIXTURES:
         return f"vllm-rbln 0.12.0 has no native path for the experts of {architecture.class_name}"
-    if architecture.has_experts and weights != "fp8":
-        return "vllm-rbln 0.12.0 has no kernel for integer experts, only for --weights fp8"
     if family not in (*_DENSE, *_MIXTURES):
         return f"vllm-rbln 0.12.0 has no native path for {_NEEDED_FOR.get(family, architecture.class_name)}"
     return None
@@ -60,10 +75,18 @@ def _ignored_setting(architecture: Architecture) -> str | None:
     return next((key for key, value in assumed.items() if config.get(key) not in (None, value)), None)
 
 
-def unsupported_model(architecture: Architecture, weights: str) -> str | None:
-    if reason := _unsupported_family(architecture, weights):
+def unsupported_model(architecture: Architecture, format: NumberFormat) -> str | None:
+    if reason := unsupported_family(architecture):
         return reason
-    if architecture.config.head_dim not in _HEAD_SIZES:
+    if architecture.has_experts and not format.is_float:
+        return "vllm-rbln 0.12.0 has no kernel for integer experts, only for --weights fp8 and nvfp4"
+    latent = next((attention.latent for attention in architecture.attentions), None)
+    if latent and latent.cached != _LATENT_SIZE:
+        return f"it caches {latent.cached} values a token, and vllm-rbln's latent attention takes only {_LATENT_SIZE}"
+    is_padded = latent and (latent.value_dim, architecture.attentions[0].head_dim) != _AXK2_HEADS
+    if architecture.model_type == "axk2" and is_padded:
+        return "vllm-rbln 0.12.0 runs A.X K2 only with heads of DeepSeek-V3's sizes"
+    if not latent and architecture.config.head_dim not in _HEAD_SIZES:
         sizes = ", ".join(map(str, _HEAD_SIZES))
         return f"its heads have {architecture.config.head_dim} channels, and vllm-rbln's attention takes only {sizes}"
     if (rope_settings(architecture.config).get("rope_scaling") or {}).get("rope_type") == "longrope":
@@ -76,7 +99,7 @@ def unsupported_model(architecture: Architecture, weights: str) -> str | None:
 _USUAL_BLOCK = 1024  # which the vendor's own tests use
 _LARGEST_BLOCK = 16384  # that vllm-rbln 0.12.1a8 takes
 _SPLIT_BY_INPUT = (Role.ATTENTION_OUTPUT, Role.DOWN)
-_FUSED_BEFORE_ANOTHER = (Role.QUERY, Role.KEY, Role.GATE)  # vLLM stacks q, k and v, and gate and up
+_MXFP4_WIDTHS = 64  # of an expert
 
 
 @dataclass(frozen=True)
@@ -111,38 +134,44 @@ def paging(contents: Contents, length: int) -> Paging | None:
     return Paging(block=block, chunk=chunk, slides=slides)
 
 
-def _parts(contents: Contents, devices: int) -> Iterator[tuple[str, Role, tuple[float, float]]]:
-    """Each kind of linear, with its shape on one device. Experts are dealt out whole."""
+def _unsupported_part(name: str, linear: LinearSpec, grid: Grid, *, ways: int, leads: bool, devices: int) -> str | None:
+    """Of a linear that is split `ways` over the devices. It `leads` if vLLM stacks another one below it."""
+    by_input, (rows, columns) = linear.role in _SPLIT_BY_INPUT, linear.shape
+    place = "" if devices == 1 else f" on each of {devices} devices"
+    if (columns if by_input else rows) % ways:
+        return f"{devices} devices cannot share out {name} evenly"
+    rows, columns = (rows, columns // ways) if by_input else (rows // ways, columns)
+    if not grid.format.is_float:
+        per_word = 32 // grid.format.bits
+        if devices > 1 and columns % per_word:
+            return f"{name} has {columns} inputs{place}, which are not whole words of {per_word} codes"
+        return None
+    if grid.format.group_scales:
+        is_ragged = grid.format == MXFP4 and by_input and columns % _MXFP4_WIDTHS
+        return f"its experts are {columns} wide, and MXFP4 needs a multiple of {_MXFP4_WIDTHS}" if is_ragged else None
+    assert grid.block_size
+    height, width = grid.block_size
+    if columns % width or ((leads or (ways > 1 and not by_input)) and rows % height):
+        return f"{name} is {rows} x {columns}{place}, and block fp8 needs whole blocks of {width} there"
+    if by_input and rows <= height and columns <= width:
+        return f"{name} is a single fp8 block{place}, which the vendor's tests say does not compile"
+    return None
+
+
+def unsupported_width(contents: Contents, beside: Grid | None, devices: int) -> str | None:
+    """`beside` is the grid of the projections other than routed experts, which are dealt out whole."""
+    if contents.grid.has_integer_groups and devices > 1:
+        return f"vllm-rbln's kernel for groups of {contents.grid.group_size} fails on more than one device"
     for block in contents.architecture.with_distinct_blocks().blocks:
-        for name, linear in block.projections.items():
-            rows, columns = linear.shape
-            ways = 1 if name in block.routed else devices
-            if linear.role in (Role.KEY, Role.VALUE) and block.attention:  # a KV head is copied, never split
-                ways = min(devices, block.attention.kv_heads)
-            part = (rows, columns / ways) if linear.role in _SPLIT_BY_INPUT else (rows / ways, columns)
-            yield name.rpartition(".")[2], linear.role, part
-
-
-def unsupported_width(contents: Contents, devices: int) -> str | None:
-    grid, place = contents.grid, "" if devices == 1 else f" on each of {devices} devices"
-    if grid.group_size and devices > 1:
-        return f"vllm-rbln's kernel for groups of {grid.group_size} fails on more than one device"
-    for block in contents.architecture.blocks:
         if block.experts and len(block.experts.routed) % devices:
             return f"{devices} devices cannot share out {len(block.experts.routed)} experts evenly"
-    for name, role, (rows, columns) in _parts(contents, devices):
-        if rows % 1 or columns % 1:
-            return f"{devices} devices cannot share out {name} evenly"
-        if not grid.format.is_float:
-            per_word = 32 // grid.format.bits
-            if devices > 1 and columns % per_word:
-                return f"{name} has {columns:.0f} inputs{place}, which are not whole words of {per_word} codes"
-            continue
-        assert grid.block_size
-        height, width = grid.block_size
-        must_be_whole = role in _FUSED_BEFORE_ANOTHER or (devices > 1 and role not in _SPLIT_BY_INPUT)
-        if columns % width or (must_be_whole and rows % height):
-            return f"{name} is {rows:.0f} x {columns:.0f}{place}, and block fp8 needs whole blocks of {width} there"
-        if role in _SPLIT_BY_INPUT and rows <= height and columns <= width:
-            return f"{name} is a single fp8 block{place}, which the vendor's tests say does not compile"
+        leading = {name for feed in block.feeds for name in feed.readers[:-1]}
+        for name, linear in block.projections.items():
+            grid = contents.grid if name in block.routed else beside
+            ways = 1 if name in block.routed or linear.role == Role.LATENT else devices
+            if linear.role in (Role.KEY, Role.VALUE) and block.attention:  # a KV head is copied, never split
+                ways = min(devices, block.attention.kv_heads)
+            leads, short = name in leading or linear.role == Role.GATE, name.rpartition(".")[2]
+            if grid and (reason := _unsupported_part(short, linear, grid, ways=ways, leads=leads, devices=devices)):
+                return reason
     return None

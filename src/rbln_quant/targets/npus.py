@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import RblnQuantError, UsageError
 from ..notes import Note
+from ..quant.formats import FP8
 from .scheme import QuantizationConfig
 
 CHUNK_MULTIPLE = 64
@@ -68,7 +69,8 @@ def npu_notes(name: str | None) -> list[Note]:
 
 def npu_for(scheme: QuantizationConfig) -> Npu:
     """The NPU to name in examples."""
-    return REBEL if "fp8" in (scheme.weights, scheme.activations, scheme.kv_caches) else ATOM
+    formats = (scheme.weight_format, scheme.weight_format.beside, scheme.input_format, scheme.cache_format)
+    return REBEL if FP8 in formats else ATOM
 
 
 def check_npu(name: str, scheme: QuantizationConfig) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
 from ..families.towers import TowerConfig
-from ..quant.formats import INT4, Grid, NumberFormat
+from ..quant.formats import FP8, INT4, NVFP4, Grid, NumberFormat
 from .base import Contents, Fold, ProjectionKeys, Target
 from .npus import ATOM, AttentionLimits, Npu
 from .routes import FROM_MODEL, GUARD, NEW_ROUTES, Route, route_of
@@ -34,24 +34,47 @@ class Optimum(Target):
     newest_tried: str
 
     layout: ClassVar[str] = "optimum"
-    quantizes_experts: ClassVar[bool] = False
     pads_heads: ClassVar[bool] = True
     device_option: ClassVar[str] = "num_devices"
-    expert_families: ClassVar[tuple[str, ...]] = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "mixtral")
+    expert_families: ClassVar[tuple[str, ...]] = (
+        "qwen2_moe",
+        "qwen3_moe",
+        "qwen3_vl_moe",
+        "mixtral",
+        "gemma4",
+        "gemma4_text",
+        "gpt_oss",
+    )
 
     @property
     def carrying_grids(self) -> list[Grid]:
         return [Grid(INT4)]
 
     def rounding_grid(self, format: NumberFormat) -> Grid:
-        return Grid(format, per_tensor=format.is_float and not self.fp8_per_channel)
+        return replace(super().rounding_grid(format), per_tensor=format == FP8 and not self.fp8_per_channel)
+
+    def quantizes_experts(self, architecture: Architecture) -> bool:
+        return architecture.model_type == "gpt_oss"
+
+    def lacks_family(self, architecture: Architecture) -> bool:
+        if architecture.has_experts:
+            return architecture.model_type not in self.expert_families
+        return architecture.model_type in ("exaone4", "glm4")
+
+    def unsupported_weights(self, architecture: Architecture, format: NumberFormat | None) -> str | None:
+        reason = super().unsupported_weights(architecture, format)
+        if format == NVFP4 and not reason:
+            return f"{self.name} takes these experts only in float: use --layout vllm, on a REBEL NPU."
+        return reason
 
     def route(self, architecture: Architecture) -> Route:
         return route_of(architecture.model_type)
 
     def unsupported_model(self, architecture: Architecture) -> str | None:
         """Why this release cannot run the model, with a way out."""
-        if architecture.has_experts and architecture.model_type not in self.expert_families:
+        if self.lacks_family(architecture) and not architecture.has_experts:
+            return f"{self.name} has no class for {architecture.class_name}. Use --layout vllm, on a REBEL NPU."
+        if self.lacks_family(architecture):
             return (
                 f"{architecture.class_name} is a mixture-of-experts model, for which {self.name} has no class. "
                 "Use --layout vllm, which quantizes the experts too."
@@ -109,14 +132,14 @@ class Optimum(Target):
             notes.append(
                 "The SDK's attention leaves out attn_logit_softcapping; `rbln-quant evaluate` includes the difference."
             )
-        if architecture.has_experts:
-            quantized, in_float = self.layer_weights(architecture)
-            share = quantized / (quantized + in_float)
+        if architecture.has_experts and not self.quantizes_experts(architecture):
+            sizes = [block.sizes for block in architecture.blocks]
+            share = sum(projections for _, projections, _ in sizes) / sum(map(sum, sizes))
             saved = share * (1 - contents.scheme.weight_format.bits / 16)
             notes.append(
                 f"optimum-rbln takes routed experts only in float, so just {share:.1%} of the layers' weights are "
                 f"quantized, which saves {saved:.1%} of their size at 16 bits. --weights fp8 --layout vllm quantizes "
-                "the experts too, and saves about half."
+                "the experts too, and saves about half, for the families that vllm-rbln has or for a GPU."
             )
         return notes
 

@@ -33,6 +33,7 @@ class Route:
     prefills_at_once: bool = False  # a prompt is bidirectional, so it must fit one chunk; windows are ignored
     causal_full_layers: bool = False  # only sliding layers see an image whole, where the vendor lets all layers
     eager_fault: str | None = None  # why only flash attention is right
+    takes_mask: bool = True
     unsupported_cache: str | None = None
     reason: Callable[[Architecture], str | None] = lambda architecture: None
 
@@ -126,6 +127,7 @@ NEW_ROUTES = {
     "llava": _NESTED,
     "llava_next": _NESTED,
     "paligemma": replace(_NESTED, prefills_at_once=True, tower_entries=_patch_count),
+    "gpt_oss": Route(takes_mask=False),  # the masked operators have no sinks
     "phi": Route(loader_fault=_ONLY_QKV),
     "opt": Route(loader_fault=_ONLY_QKV),
 }

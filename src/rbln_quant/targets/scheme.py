@@ -8,7 +8,7 @@ from ..errors import UsageError, check_choice
 from ..quant.formats import FORMATS, NumberFormat
 from ..results import Quantization
 
-WEIGHTS = ("int4", "int8", "fp8")
+WEIGHTS = ("int4", "int8", "fp8", "nvfp4", "mxfp4")
 ACTIVATIONS = ("fp16", "int8", "fp8")
 KV_CACHES = ("fp16", "fp8")
 
@@ -20,7 +20,7 @@ def eight_bit_activations(weights: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizationConfig:
-    """The vendor's `quantization` dict, limited to what the SDK runs correctly.
+    """The vendor's `quantization` dict, limited to what the SDK runs correctly, and the formats for experts.
 
     >>> QuantizationConfig.from_dict({"precision": "w4a16"}).to_dict()
     {'format': 'rbln', 'weights': 'int4', 'activations': 'fp16', 'kv_caches': 'fp16'}
@@ -49,6 +49,8 @@ class QuantizationConfig:
         check_choice("weights", self.weights, WEIGHTS)
         check_choice("activations", self.activations, ACTIVATIONS)
         check_choice("kv_caches", self.kv_caches, KV_CACHES)
+        if self.weight_format.for_experts and self.input_format:
+            raise UsageError(f"No runtime quantizes activations beside {self.weights} weights: use fp16 activations.")
         if self.activations not in ("fp16", paired := eight_bit_activations(self.weights)):
             raise UsageError(
                 f"The SDK silently ignores {self.activations} activations with {self.weights} weights: "

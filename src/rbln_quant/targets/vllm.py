@@ -1,4 +1,4 @@
-"""vllm-rbln's native path, and vLLM on GPUs: packed integers per channel or group, and block fp8."""
+"""vllm-rbln's native path, and vLLM on GPUs: packed integers, block fp8, and experts in four bits."""
 
 import math
 from collections.abc import Iterator
@@ -7,16 +7,29 @@ from typing import Any, ClassVar
 
 from ..errors import RblnQuantError
 from ..families import Architecture, Shape
-from ..quant.formats import FP8, INT4, INT8, Grid, NumberFormat
+from ..quant.formats import FP8, INT4, INT8, MXFP4, NVFP4, Grid, NumberFormat
 from .base import Contents, Deployment, ProjectionKeys, Target, compressed_tensors_config
-from .native import has_own_class, paging, unsupported_model, unsupported_width
+from .native import has_own_class, paging, unsupported_family, unsupported_model, unsupported_width
 from .npus import npu_named
 
 # transformers stacks these families' experts as it loads them. For the others it knows only stacks, in float.
-_STACKED_ON_LOADING = ("qwen2_moe", "qwen3_moe", "mixtral")
+_STACKED_ON_LOADING = (
+    "qwen2_moe",
+    "qwen3_moe",
+    "mixtral",
+    "minimax_m2",
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "axk2",
+)
 
 
-def unsupported_loading(architecture: Architecture) -> str | None:
+def unsupported_loading(architecture: Architecture, format: NumberFormat) -> str | None:
+    if format == NVFP4:
+        return "transformers' from_pretrained cannot read ModelOpt's layout. `rbln_quant.load` gives the model."
+    if format == MXFP4:
+        return None
     if not architecture.has_experts or architecture.model_type in _STACKED_ON_LOADING:
         return None
     return (
@@ -31,7 +44,7 @@ _FP8_BLOCK = (128, 128)
 
 def _has_fp8_experts(contents: Contents) -> bool:
     """vllm-rbln runs those only under `quant_method: fp8`, not as compressed-tensors."""
-    return contents.grid.format.is_float and contents.architecture.has_experts
+    return contents.grid.format == FP8 and contents.architecture.has_experts
 
 
 def _ragged_block_notes(contents: Contents) -> Iterator[str]:
@@ -41,6 +54,35 @@ def _ragged_block_notes(contents: Contents) -> Iterator[str]:
     }
     if _has_fp8_experts(contents) and any(size > _FP8_BLOCK[1] and size % _FP8_BLOCK[1] for size in sizes):
         yield "On a CPU, transformers takes all blocks to be equal and would misread them: use `rbln_quant.load`."
+
+
+def _modelopt_mixed(contents: Contents) -> dict[str, Any]:
+    """The one spelling in which vllm-rbln reads NVFP4 experts. A linear that it does not list is in float."""
+    architecture, layers, ignored = contents.architecture, dict[str, Any](), []
+    for index, block in enumerate(architecture.blocks):
+        for name in block.projections:
+            if name not in block.routed:
+                layers[architecture.published_name(architecture.names.in_block(index, name))] = {
+                    "quant_algo": "FP8_PB_WO"
+                }
+        if block.experts is None:
+            continue
+        # Under the name of their tensors, and under vLLM's for their module.
+        for module in dict.fromkeys((block.experts.stacks[0].rpartition(".")[0], block.experts.module)):
+            name = architecture.names.in_block(index, module)
+            if block.experts.linears[0] in block.projections:
+                layers[name] = {"quant_algo": "W4A16_NVFP4", "group_size": contents.grid.group_size}
+            else:  # or vLLM would give them the format of a shared expert
+                ignored.append(name)
+    settings = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": layers,
+        "ignore": ignored,
+    }
+    if contents.scheme.quantizes_cache:
+        return settings | {"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}}
+    return settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +108,14 @@ class Vllm(Target):
         return [*grids, Grid(FP8, block_size=_FP8_BLOCK)]
 
     def rounding_grid(self, format: NumberFormat) -> Grid:
-        return Grid(format, block_size=_FP8_BLOCK if format.is_float else None)
+        return Grid(FP8, block_size=_FP8_BLOCK) if format == FP8 else super().rounding_grid(format)
+
+    def lacks_family(self, architecture: Architecture) -> bool:
+        return unsupported_family(architecture) is not None
 
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
         if npu and not npu_named(npu).fp8:
-            way_out = "drop --layout vllm"
+            way_out = "drop --layout vllm, or use a REBEL NPU"
             if architecture.has_experts:
                 way_out = "quantized experts need a REBEL NPU, and without --layout vllm they stay in float"
             raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): {way_out}.")
@@ -83,17 +128,17 @@ class Vllm(Target):
 
     def unsupported_on_npu(self, contents: Contents) -> str | None:
         architecture = contents.architecture
-        if reason := unsupported_model(architecture, contents.scheme.weights):
+        if reason := unsupported_model(architecture, contents.scheme.weight_format):
             return reason
         if self.needs_tie(architecture) and not contents.tied:
             return f"it has a head of its own, for which vLLM's {architecture.class_name} has no place"
-        return unsupported_width(contents, devices=1)
+        return unsupported_width(contents, self.grid_beside(contents.grid), devices=1)
 
     def unsupported_deployment(self, contents: Contents, deployment: Deployment) -> str | None:
         length, context = deployment.max_seq_len, contents.architecture.context
         if length > context:
             return f"vLLM takes no length beyond the model's {context} positions: lower --max-seq-len"
-        if reason := unsupported_width(contents, deployment.num_devices):
+        if reason := unsupported_width(contents, self.grid_beside(contents.grid), deployment.num_devices):
             return f"{reason}: change --num-devices"
         if paging(contents, length) is None:
             return f"no cache block that vllm-rbln takes suits {length} tokens of this model: change --max-seq-len"
@@ -117,10 +162,13 @@ class Vllm(Target):
         return list(map(str, flags))
 
     def notes(self, contents: Contents) -> list[str]:
-        notes = [*filter(None, [unsupported_loading(contents.architecture)]), *_ragged_block_notes(contents)]
+        notes = [
+            *filter(None, [unsupported_loading(contents.architecture, contents.grid.format)]),
+            *_ragged_block_notes(contents),
+        ]
         if _has_fp8_experts(contents) and contents.scheme.quantizes_cache:
             notes.append("Under quant_method fp8, vLLM uses the KV scales only if it is given --kv-cache-dtype fp8.")
-        if contents.grid.group_size:
+        if contents.grid.has_integer_groups:
             notes.append(
                 "The vendor's own tests expect groups not to compile on REBEL, and their kernel fails on more than one "
                 "device. `rbln-quant selftest` shows whether your SDK compiles them; one scale for each row does."
@@ -131,14 +179,20 @@ class Vllm(Target):
         keys = super().projection_keys(contents, name, shape, grid)
         if not grid.format.is_float:
             return replace(keys, codes=f"{name}.weight_packed", unpacked_shape=f"{name}.weight_shape")
-        blocks = tuple(math.ceil(size / step) for size, step in zip(shape, _FP8_BLOCK, strict=True))
-        keys = replace(keys, scale_shape=blocks)
+        if grid.format == NVFP4:
+            return replace(keys, outer_scale=f"{name}.weight_scale_2")
+        rows, columns = (math.ceil(size / step) for size, step in zip(shape, _FP8_BLOCK, strict=True))
+        keys = replace(keys, scale_shape=(rows, 1, columns, 1) if contents.grid.format == NVFP4 else (rows, columns))
         if _has_fp8_experts(contents):
             return replace(keys, scales=(f"{name}.weight_scale_inv",))
         return keys
 
     def config_entries(self, contents: Contents) -> dict[str, Any]:
         grid, ignored = contents.grid, list(contents.in_float)
+        if grid.format == NVFP4:
+            return {"quantization_config": _modelopt_mixed(contents)}
+        if grid.format == MXFP4:
+            return super().config_entries(contents)
         if _has_fp8_experts(contents):
             settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": grid.block_size}
             if contents.scheme.quantizes_cache:

@@ -14,11 +14,23 @@ from .compressed_tensors import CompressedTensors
 from .fp8 import Fbgemm, Fp8
 from .gptq import Gptq
 from .modelopt import ModelOpt
+from .mxfp4 import Mxfp4
 from .quark import Quark
 from .rbln import Rbln
 
 # Quark comes before Fp8, whose quant_method it sometimes borrows.
-PRODUCERS: tuple[type[Producer], ...] = (ModelOpt, Quark, CompressedTensors, Fp8, Fbgemm, Gptq, Awq, AutoRound, Rbln)
+PRODUCERS: tuple[type[Producer], ...] = (
+    ModelOpt,
+    Quark,
+    CompressedTensors,
+    Fp8,
+    Fbgemm,
+    Gptq,
+    Awq,
+    AutoRound,
+    Mxfp4,
+    Rbln,
+)
 SETTINGS_FILES = tuple(dict.fromkeys(file for producer in PRODUCERS for file in producer.settings_files))
 CONFIG_KEYS = ("quantization_config", "compression_config")
 

@@ -81,7 +81,8 @@ class ModelOpt(Producer):
     def _entry(self, module: Module) -> dict[str, Any]:
         if lower(self.settings.get("quant_algo")) == "mixed_precision":
             layers = self.settings.get("quantized_layers") or {}
-            return layers.get(module.rule_in(layers), {})
+            block, among_experts, _ = module.name.partition(".experts.")  # which may share one entry
+            return layers.get(module.rule_in(layers) or (among_experts and f"{block}.experts"), {})
         return self.settings
 
     def _algorithm(self, module: Module) -> tuple[str | None, Inputs | None]:
