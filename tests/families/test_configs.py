@@ -12,7 +12,7 @@ import rbln_quant
 from rbln_quant.families import FAMILIES, Architecture
 
 # Those that are nested, or have settings of their own, are in test_published_configs.py.
-UNLIKE_LLAMA = ("gemma4_text", "qwen3_5_text", "phi", "opt")
+UNLIKE_LLAMA = ("gemma4_text", "qwen3_5_text", "phi", "opt", "ministral3")
 FLAT = [name for name, family in FAMILIES.items() if not getattr(family, "config_key", None)]
 IN_TRANSFORMERS = [name for name in FLAT if name not in ("exaone", *UNLIKE_LLAMA)]
 SMALL = {"num_hidden_layers": 7, "num_attention_heads": 32, "hidden_size": 256, "num_local_experts": 8}
@@ -41,16 +41,18 @@ def meaning(model):
     thetas = (
         [kind["rope_theta"] for _, kind in sorted(rope.items())] if "full_attention" in rope else rope["rope_theta"]
     )
+    head_dim = getattr(layers[0].self_attn, "qk_head_dim", None) or layers[0].self_attn.head_dim
     return {
         "sizes": (config.vocab_size, config.hidden_size, len(layers), config.max_position_embeddings),
-        "heads": (config.num_attention_heads, config.num_key_value_heads, layers[0].self_attn.head_dim),
+        "heads": (config.num_attention_heads, config.num_key_value_heads, head_dim),
         "numbers": (config.rms_norm_eps, thetas, getattr(config, "hidden_act", None)),
     }
 
 
 def windows_of(model):
     config = model.config
-    if config.model_type in ("llama", "gemma", "granite", "granitemoe", "seed_oss", "ernie4_5"):
+    never_slide = ("llama", "gemma", "granite", "granitemoe", "seed_oss", "ernie4_5", "glm4", "minimax_m2")
+    if config.model_type in never_slide or hasattr(config, "kv_lora_rank"):
         return [None] * config.num_hidden_layers
     if config.model_type in ("mistral", "mixtral", "phi3", "qwen3_moe"):
         return [config.sliding_window] * config.num_hidden_layers
@@ -62,6 +64,9 @@ def test_our_reading_is_transformers_own(family, variant, tmp_path):
     settings = {"model_type": family, **VARIANTS[variant]}
     if family == "ministral":  # whose class has no working default
         settings.setdefault("head_dim", 128)
+    if "kv_lora_rank" in FAMILIES[family].defaults:  # latent attention has no grouped heads
+        heads = settings.get("num_attention_heads")
+        settings |= {"num_experts_per_tok": 2} | ({"num_key_value_heads": heads} if heads else {})
     try:
         theirs = from_transformers(settings, tmp_path)
     except Exception:

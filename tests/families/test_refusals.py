@@ -4,7 +4,7 @@ import json
 
 import pytest
 import transformers
-from support import edited, random_model
+from support import REBEL, edited, random_model
 
 import rbln_quant
 
@@ -16,7 +16,7 @@ import rbln_quant
         ("llama", "AutoModelForTokenClassification", ["LlamaForTokenClassification", "LlamaForCausalLM"]),
         ("granite", "AutoModel", ["GraniteModel", "Use a GraniteForCausalLM."]),
         ("gemma3_text", "AutoModel", ["Gemma3TextModel", "Gemma3ForCausalLM"]),
-        ("exaone4", "AutoModelForCausalLM", ["Exaone4ForCausalLM", "EXAONE 3.5"]),
+        ("glm", "AutoModelForCausalLM", ["GlmForCausalLM", "GLM-4-0414"]),
         ("gpt2", "AutoModelForCausalLM", ["GPT2LMHeadModel", "in float", "rbln-quant compile"]),
         ("olmo2", "AutoModelForCausalLM", ["Olmo2ForCausalLM", "not known", "Supported: llama"]),
     ],
@@ -25,6 +25,14 @@ def test_classes(family, auto, phrases, source, refused):
     random_model(source, family, auto=getattr(transformers, auto))
     refused(["quantize", source, "--weights", "int8"], *phrases)
     assert phrases[0] in rbln_quant.inspect(source)["refused"]
+
+
+@pytest.mark.parametrize("model_type", ["kimi_k2", "glm4_moe", "qwen3_5_moe", "llama4", "llama4_text"])
+def test_a_model_that_no_runtime_has(model_type, source, cli):
+    edited("base-llama", source, config=lambda config: config.update(model_type=model_type))
+    for words in (["plan", source, "--npu", REBEL], ["quantize", source, "-o", source / "../out", "--weights", "fp8"]):
+        result = cli(*words)
+        assert result.exit_code == 1 and "no RBLN runtime has" in result.stderr
 
 
 def test_a_bidirectional_embedding_model(source, refused):

@@ -114,11 +114,11 @@ def test_inspect_names_the_format(name):
     expected = next((format for prefix, format in FORMATS.items() if name.startswith(prefix)), "default")
     result = rbln_quant.inspect(CORPUS / name)
     assert result["format"] == expected
-    assert bool(result["refused"]) == (name == MOE)
+    assert not result["refused"]
 
 
-def test_experts_are_refused(refused):
-    refused(["convert", CORPUS / MOE], "experts", "--layout vllm")
+def test_quantized_experts_go_to_the_layout_that_keeps_them(out):
+    assert rbln_quant.convert(CORPUS / MOE, out)["recipe"]["layout"] == "vllm"
 
 
 @pytest.mark.parametrize("name", ["modelopt-fp8-kv", "quark-fp8-kv-fp8mode-qwen2", "ct-w8a8", "quark-int8"])

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import warm
-from support import CORPUS, TEXT, command, contents, random_model
+from support import CORPUS, TEXT, command, contents, random_model, read_json
+from tiny_experts import large
 
 import rbln_quant
 from rbln_quant.runtime.ranks import LOST, local_device
@@ -96,6 +97,19 @@ def test_calibration_gives_the_same_quality(options, deep, out, cli):
         rbln_quant.evaluate(folder, reference=deep, data=TEXT)["kl"] for folder in (out.with_name("alone"), out)
     )
     assert shared == pytest.approx(alone, rel=0.12)  # each rank draws its own gradients, as another seed does
+
+
+def test_ranks_share_out_the_experts(out, cli):
+    source = large("deepseek_v3")
+    words = ["quantize", source, "--weights", "nvfp4", "--samples", 16, "--seq-len", 256, "-o"]
+    assert cli(*words, out.with_name("alone")).exit_code == 0
+    together(*words, out)
+    folders = (out.with_name("alone"), out)
+    alone, shared = (rbln_quant.evaluate(folder, reference=source, data=TEXT)["kl"] for folder in folders)
+    assert shared == pytest.approx(alone, rel=0.1)
+    first, second = (read_json(folder / "rbln_quant.json")["layers"] for folder in folders)
+    tokens = {name: record["tokens"] for name, record in first.items() if "tokens" in record}
+    assert tokens and {name: second[name]["tokens"] for name in tokens} == pytest.approx(tokens, rel=0.1, abs=8)
 
 
 @pytest.mark.parametrize("options", [["int8"], ["int4", "--samples", 4, "--seq-len", 64]])

@@ -12,7 +12,7 @@ import transformers
 from served_models import servable
 from support import ATOM, CORPUS, DENSE, MOE, REBEL, tensors
 from tiny_experts import published
-from tiny_models import MODELS, tiny
+from tiny_models import MODELS, ONLY_NATIVE, tiny
 from tiny_vision import tiny_vision
 
 import rbln_quant
@@ -104,7 +104,8 @@ def check_against_the_planner(folder, npu=REBEL):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_planner_gives_each_offered_scheme_for_a_float_model(name):
-    assert len(check_against_the_planner(tiny(name)[0])["candidates"]) >= 3
+    folder, fewest = (servable(name), 2) if name in ONLY_NATIVE else (tiny(name)[0], 3)
+    assert len(check_against_the_planner(folder)["candidates"]) >= fewest
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -121,9 +122,8 @@ def test_what_a_model_cannot_take_is_not_offered():
     assert "sliding window" in sliding["not_offered"][0]
     rbln_quant.quantize(servable("qwen3_moe"), "packed", weights="fp8", layout="vllm")
     Path("packed/rbln_quant.json").unlink()
-    assert {choice["layout"] for choice in check_against_the_planner(Path("packed"))["candidates"]} == {"vllm"}
-    with pytest.raises(rbln_quant.RblnQuantError, match="only on a GPU"):
-        rbln_quant.plan(CORPUS / MOE, npu=REBEL)
+    assert check_against_the_planner(Path("packed"))["recommended"]["layout"] == "vllm"
+    assert "only on a GPU" in " ".join(rbln_quant.plan(CORPUS / MOE, npu=REBEL)["not_offered"])
     assert {c["layout"] for c in check_against_the_planner(published("mixtral"))["candidates"]} == {"optimum"}
     assert {c["layout"] for c in check_against_the_planner(published("qwen3_moe"), ATOM)["candidates"]} == {"optimum"}
 
@@ -224,3 +224,26 @@ def test_refusals(config, flags, phrase, source, cli):
         (source / "config.json").unlink()
     result = cli("plan", source, "--npu", ATOM, *flags)
     assert result.exit_code == 1 and phrase in result.stderr and not result.stdout
+
+
+# Model-written after the published configs.
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+DEEPSEEK_V3 = BLOCK_FP8 | {"model_type": "deepseek_v3", "max_position_embeddings": 163840}
+MINIMAX = BLOCK_FP8 | {"model_type": "minimax_m2", "rotary_dim": 64}
+QWEN3_235B = BLOCK_FP8 | {"model_type": "qwen3_moe", "num_hidden_layers": 94, "hidden_size": 4096, "head_dim": 128}
+QWEN3_235B |= {"num_attention_heads": 64, "moe_intermediate_size": 1536}
+GPT_OSS_120B = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "devices"),
+    [
+        (DEEPSEEK_V3, {"fp8": 8, "nvfp4": 4}),
+        (MINIMAX, {"fp8": 2, "nvfp4": 1}),
+        (QWEN3_235B, {"fp8": 2, "nvfp4": 1}),
+        (GPT_OSS_120B, {"mxfp4": 1}),
+    ],
+)
+def test_four_bit_experts_halve_the_devices(config, devices, source):
+    found = plain(rbln_quant.plan(only_config(source, config), npu=REBEL, max_seq_len=8192))
+    assert {weights: found[weights, "vllm"]["num_devices"] for weights in devices} == devices

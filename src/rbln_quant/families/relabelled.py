@@ -200,6 +200,7 @@ def _ministral3(config: DecoderConfig) -> Equivalent:
 
 _MINISTRAL3_ROPE = {
     "rope_type": "yarn",
+    "rope_theta": 1e6,
     "factor": 16.0,
     "original_max_position_embeddings": 16384,
     "beta_fast": 32.0,

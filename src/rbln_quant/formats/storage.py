@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import RblnQuantError
 from ..families import Shape
-from ..quant.formats import FORMATS, MXFP4, NVFP4, NumberFormat
+from ..quant.formats import FORMATS, NumberFormat, stored_format
 from .header import FLOAT_DTYPES, TensorInfo
 from .repository import Folder
 
@@ -60,9 +60,7 @@ class Storage:
     @property
     def format(self) -> NumberFormat | None:
         """None for a float matrix."""
-        if self.dtype == "e2m1":
-            return NVFP4 if self.outer_scale else MXFP4
-        return FORMATS.get(self.dtype)
+        return stored_format(self.dtype, has_outer_scale=bool(self.outer_scale))
 
     @property
     def bits(self) -> int:

@@ -88,6 +88,13 @@ _ONLY_READ = (
 FORMATS = {each.name: each for each in (INT4, INT8, FP8, NVFP4, MXFP4, *_ONLY_READ)}
 
 
+def stored_format(dtype: str, *, has_outer_scale: bool) -> NumberFormat | None:
+    """Two formats share e2m1's codes, and their scales tell them apart."""
+    if dtype == _E2M1.name:
+        return NVFP4 if has_outer_scale else MXFP4
+    return FORMATS.get(dtype)
+
+
 def turns_off(option: str | None) -> bool:
     """Whether an option asks for no quantization, as opposed to a format or the default."""
     return option is not None and option not in FORMATS
