@@ -121,7 +121,7 @@ def compile(options: CompileOptions) -> Compilation:
 def evaluate(options: EvaluateOptions) -> Evaluation:
     """Perplexity, KL with its interval, top-1 agreement and tasks, or the embeddings' cosine, as the NPU would round.
 
-    `passed` is false if KL exceeds `max_kl`, or the cosine is below `min_cosine`.
+    `passed` is false if a gate is set and any measure fails it, and `advice` then says what would help.
     """
     return evaluate_checkpoint(options)
 
@@ -130,8 +130,8 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
 def compare(options: CompareOptions) -> Comparison:
     """Score several checkpoints against one reference, which runs once, and say which of them can be told apart.
 
-    `passed` is false if any fails `max_kl` or `min_cosine`, or with `no_worse` unless the first is shown to be
-    within a tenth of each other's loss.
+    `passed` is false if any fails a gate, or with `no_worse` unless the first is shown to be within a tenth of each
+    other's loss. With `choose`, it is false only if all fail, and `chosen` is the smallest that passes.
     """
     return compare_checkpoints(options)
 

@@ -18,6 +18,12 @@ T = TypeVar("T", bound="Options")
 TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
 
+def as_tuple(value: object) -> tuple[Any, ...]:
+    if isinstance(value, list | tuple):
+        return tuple(value)
+    return () if value is None else (value,)
+
+
 @dataclass(frozen=True)
 class Option:
     help: str = ""
@@ -30,6 +36,7 @@ class Option:
     aliases: tuple[str, ...] = ()
     argument: bool = False  # positional on the command line
     repeatable: bool = False  # it takes one value or a list of them, and holds a tuple
+    gather: Callable[[Any], tuple[Any, ...]] = as_tuple  # which makes that tuple
     commas: bool = False  # a string may hold several of those values, as in "A,B"
     on_command_line: bool = True
     in_recipes: bool = True
@@ -59,6 +66,12 @@ class Declared:
                 raise UsageError(f"{name} is needed. {self.option.help}")
             if type(None) in self.types:
                 return
+        if self.option.path and hasattr(value, "save_pretrained"):
+            raise UsageError(
+                f"{self.name} is a {type(value).__name__} in memory, and models are read from files, a "
+                "layer at a time. "
+                'Run model.save_pretrained("folder"); tokenizer.save_pretrained("folder") and give "folder".'
+            )
         if self.option.choices:
             check_choice(name, value, self.option.choices)
         if least is not None and float in self.types:
@@ -81,12 +94,6 @@ def _is_a(value: object, kind: Any) -> bool:
     return isinstance(value, {Path: os.PathLike, float: numbers.Real}.get(kind, kind))
 
 
-def as_tuple(value: object) -> tuple[Any, ...]:
-    if isinstance(value, list | tuple):
-        return tuple(value)
-    return () if value is None else (value,)
-
-
 def declared(kind: type) -> dict[str, Declared]:
     found = {}
     for field in fields(kind):
@@ -102,7 +109,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, option in declared(type(self)).items():
             if option.option.repeatable:
-                object.__setattr__(self, name, as_tuple(getattr(self, name)))
+                object.__setattr__(self, name, option.option.gather(getattr(self, name)))
                 for value in getattr(self, name):
                     option.validate(value)
             else:

@@ -22,9 +22,9 @@ class Note:
 
 
 def noted(notes: Iterable[Note]) -> Noted:
-    """As manifests and results hold them. A gate's failures are listed apart."""
+    """As manifests and results hold them. A gate's failures, and advice on them, are listed apart."""
     listed = list(dict.fromkeys(notes))
-    sentences = [str(note) for note in listed if note.severity != "failure"]
+    sentences = [str(note) for note in listed if note.severity in ("info", "warning")]
     return Noted(notes=sentences, note_records=[note.record() for note in listed])
 
 

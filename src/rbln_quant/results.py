@@ -27,7 +27,7 @@ class GridRecord(TypedDict):
     block_size: list[int] | None
 
 
-Severity = Literal["info", "warning", "failure"]
+Severity = Literal["info", "warning", "failure", "advice"]
 
 
 class NoteRecord(TypedDict):
@@ -88,6 +88,10 @@ class Origin(TypedDict):
 
 MIXED_WITH = " + "  # between the names of several sources of data
 BUILT_IN = "built-in"  # in place of such a name
+TEXT_KINDS = ("english", "korean", "code", "maths", "chats", "tools")
+RECALL = "recall"
+BUILT_IN_KINDS = (*TEXT_KINDS, RECALL)
+GATES = ("max_kl", "min_cosine", "max_task_drop", "max_answer_drop")  # as options, and as keys of an evaluation
 
 
 class DataRecord(TypedDict):
@@ -241,12 +245,70 @@ class TaskScore(TypedDict):
     reference_accuracy: float | None
     reference_stderr: float | None
     dropped: bool  # below the reference by more than chance explains, question by question
+    drop_interval: list[float] | None  # 95%, of the reference's accuracy less this one
+
+
+class NextToken(TypedDict):
+    text: str
+    probability: float
+
+
+class Passage(TypedDict):
+    """A place where the next token moved most."""
+
+    kind: str
+    built_in: bool
+    kl: float
+    context: str
+    candidate: list[NextToken]  # the likeliest few
+    reference: list[NextToken]
+
+
+class Recall(TypedDict):
+    """Facts from the start of a window, asked for at its end."""
+
+    facts: int
+    length: int  # of the window, in tokens
+    recalled: float
+    reference_recalled: float | None
+
+
+class AnswerPair(TypedDict):
+    built_in: bool
+    prompt: str  # its last message
+    shared: str  # with which both answers start
+    candidate: str  # the rest
+    reference: str | None
+    faults: list[str]  # of the candidate's, that the reference's lacks
+
+
+class Answers(TypedDict):
+    """Greedy answers to the same prompts. Shares are from 0 to 1, and None without a reference."""
+
+    prompts: int
+    max_new_tokens: int
+    finished: float
+    reference_finished: float | None
+    looped: float
+    reference_looped: float | None
+    length: float  # in tokens, on average
+    reference_length: float | None
+    tool_prompts: int  # that offer tools
+    tool_calls_parsed: float | None  # of those
+    reference_tool_calls_parsed: float | None
+    tool_calls_matched: float | None  # of those on which either model makes a call that parses
+    identical: float | None
+    first_difference: float | None  # the tokens that two differing answers share, as a median
+    examples: list[AnswerPair]
 
 
 class Scores(Measures):
     by_position: list[PositionBucket]
     images: Measures | None  # on the answers about images
-    by_kind: dict[str, Measures]  # for each source of --data
+    by_kind: dict[str, Measures]  # for each kind of built-in text, and each source of --data
+    passages: list[Passage]
+    recall: Recall | None
+    answers: Answers | None
     tasks: dict[str, TaskScore]
     cosine: float | None
     worst_cosine: float | None
@@ -272,7 +334,12 @@ class Evaluation(Scores, Noted):
     npu: str | None
     max_kl: float | None
     min_cosine: float | None
+    max_task_drop: float | None
+    max_answer_drop: float | None
+    chat: bool  # the tasks went through the chat template
+    share_text: bool
     failures: list[str]  # of the gates
+    advice: list[str]  # on how to pass them
     passed: bool
     saved: bool
     evidence: Evidence | None  # None if it was saved without
@@ -309,6 +376,8 @@ class Comparison(TypedDict):
     candidates: list[Candidate]
     pairs: list[Pair]
     best: str | None  # the candidate that is measurably closer to the reference than every other
+    choose: bool
+    chosen: str | None  # the smallest candidate that passes every gate, if that was asked for
     verdict: str
     failures: list[str]  # of the gates
     passed: bool
@@ -437,6 +506,7 @@ class Compilation(TypedDict):
 class Placement(TypedDict):
     """A model on some devices. Sizes are bytes on each."""
 
+    replicas: int  # copies of the model that share the batch; all else is of one of them
     num_devices: int
     fits: bool
     weights: int
@@ -484,6 +554,7 @@ class StepResult(TypedDict):
 
 class RunResult(TypedDict):
     passed: bool
+    chosen: str | None  # of several [[quantize]] tables, the output that the recipe went on with
     steps: list[StepResult]
 
 

@@ -26,9 +26,13 @@ def parse_size(option: str, text: str | int) -> int:
     return int(float(number) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0))
 
 
-def default_memory() -> int:
-    """Half of the machine's memory, or of the container's."""
+def process_memory() -> int:
+    """The machine's memory, or the container's."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
-    return (min(total, int(text)) if text.isdigit() else total) // 2
+    return min(total, int(text)) if text.isdigit() else total
+
+
+def default_memory() -> int:
+    return process_memory() // 2

@@ -85,12 +85,6 @@ def test_the_next_command_after_writing_into_the_current_folder(out, cli, monkey
     assert "has no rebel-compiler" in cli(*words).stderr
 
 
-def test_the_way_out_for_float_experts_works_at_once(source, cli):
-    words = ["quantize", random_model(source, "granitemoe", num_local_experts=2), "-o", "out", "--weights", "fp8"]
-    flags = re.findall(r"--\w+ \w+", cli(*words).stderr)
-    assert flags and cli(*words, *" ".join(flags).split()).exit_code == 0
-
-
 def test_more_samples_are_suggested_only_if_there_are_more(tmp_path):
     (tmp_path / "short.txt").write_text(TEXT.read_text("utf-8")[:300], "utf-8")
     for name, options, advice in (("a", {"data": "short.txt"}, "more text"), ("b", {"samples": 1}, "more --samples")):

@@ -7,7 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "src" / "rbln_quant" / "data"
-SECTIONS, CALIBRATION = ((DATA / name).read_text("utf-8").split("\n=====\n") for name in ("scoring.txt", "builtin.txt"))
+FILES = sorted((DATA / "scoring").glob("*.txt"))
+SECTIONS = [section for file in FILES for section in file.read_text("utf-8").split("\n=====\n")]
+CALIBRATION = (DATA / "builtin.txt").read_text("utf-8").split("\n=====\n")
 BOTH = pytest.mark.parametrize("sections", [SECTIONS, CALIBRATION], ids=["scoring", "calibration"])
 
 

@@ -22,9 +22,10 @@ from rbln_quant.data import sources
 from rbln_quant.data.calibration_set import load_samples
 from rbln_quant.data.images import decoded_image
 from rbln_quant.data.processor import load_processor, prompt_with_images
+from rbln_quant.data.prompts import asking
+from rbln_quant.data.scoring_set import scoring_windows
 from rbln_quant.data.sources import locate
 from rbln_quant.data.tokenizer import load_tokenizer
-from rbln_quant.data.windows import scoring_windows
 from rbln_quant.errors import RblnQuantError
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
@@ -103,10 +104,10 @@ def test_each_family_gets_what_its_processor_gives(name, folder):
     ours = vision_logits(with_processor(name), {"input_ids": pictured.ids, **pictured.image})
     torch.testing.assert_close(ours, vision_logits(with_processor(name), expected))
 
-    prompt = prompt_with_images(source(name), QUESTION, [folder / "a b.png"], chat=True)
+    prompt = prompt_with_images(source(name), asking(QUESTION), [folder / "a b.png"], chat=True)
     assert_same(prompt, processed(processor, chat(first)[:1], add_generation_prompt=True))
     assert not prompt.answers.any()
-    assert IMAGE in prompt_with_images(source(name), "A", [folder / "c.png"], chat=False).ids
+    assert IMAGE in prompt_with_images(source(name), asking("A"), [folder / "c.png"], chat=False).ids
 
 
 def test_a_model_without_a_template_takes_the_answer_as_a_suffix(folder):
@@ -117,7 +118,7 @@ def test_a_model_without_a_template_takes_the_answer_as_a_suffix(folder):
     assert torch.equal(pictured.answers, expected["labels"][0] != -100)
     assert vision_logits(with_processor("paligemma"), {"input_ids": pictured.ids, **pictured.image}).isfinite().all()
     with pytest.raises(RblnQuantError, match="drop --chat"):
-        prompt_with_images(source("paligemma"), QUESTION, [folder / "c.png"], chat=True)
+        prompt_with_images(source("paligemma"), asking(QUESTION), [folder / "c.png"], chat=True)
 
 
 def test_the_processor_is_the_one_that_transformers_loads(folder):
@@ -235,7 +236,7 @@ def test_an_image_column_is_never_left_out_in_silence(folder):
     with pytest.raises(RblnQuantError, match="cannot see images"):
         loaded(blind, written(folder, {"messages": chat(at("c.png"))}))
     with pytest.raises(RblnQuantError, match="cannot see images"):
-        prompt_with_images(source(blind), QUESTION, [folder / "c.png"], chat=False)
+        prompt_with_images(source(blind), asking(QUESTION), [folder / "c.png"], chat=False)
 
 
 def test_text_is_cut_after_the_images(folder):

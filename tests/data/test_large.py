@@ -86,7 +86,7 @@ import resource, sys
 from rbln_quant.data.sources import locate
 from rbln_quant.data.tokenizer import load_tokenizer
 from rbln_quant.data.calibration_set import load_samples
-from rbln_quant.data.windows import scoring_windows
+from rbln_quant.data.scoring_set import scoring_windows
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
 from rbln_quant.options.groups import CalibrationOptions, HubOptions

@@ -247,3 +247,27 @@ GPT_OSS_120B = {"model_type": "gpt_oss", "quantization_config": {"quant_method":
 def test_four_bit_experts_halve_the_devices(config, devices, source):
     found = plain(rbln_quant.plan(only_config(source, config), npu=REBEL, max_seq_len=8192))
     assert {weights: found[weights, "vllm"]["num_devices"] for weights in devices} == devices
+
+
+QWEN3_32B = {"model_type": "qwen3", "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600}
+QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+
+
+def test_replicas_take_a_batch_that_no_number_of_devices_does(source, cli):
+    job = {"npu": ATOM, "max_seq_len": 32768}
+    best = rbln_quant.plan(only_config(source, QWEN3_32B), batch_size=16, **job)["recommended"]
+    assert (best["replicas"], best["num_devices"]) == (2, 8) and "--batch-size 8" in best["commands"][-1]
+    one = rbln_quant.plan(source, batch_size=8, num_devices=8, **job)["recommended"]
+    assert one["replicas"] == 1 and all(one[key] == best[key] for key in ("weights", "kv_cache", "commands"))
+    assert "2 x 8" in cli("plan", source, "--npu", ATOM, "--max-seq-len", 32768, "--batch-size", 16).stdout
+
+    bounded = rbln_quant.plan(source, batch_size=16, num_devices=16, **job)
+    assert bounded["recommended"] is None and "2 replicas of 8 devices" in bounded["reason"]
+
+
+def test_more_devices_are_not_advised_where_none_would_do(source):
+    config = QWEN3_32B | {"num_key_value_heads": 1, "num_hidden_layers": 1200, "hidden_size": 512}
+    for devices in (None, 2):
+        folder = only_config(source.with_name(str(devices)), config)
+        reason = rbln_quant.plan(folder, npu=ATOM, max_seq_len=32768, num_devices=devices)["reason"]
+        assert reason.startswith("Nothing fits") and "devices" not in reason.partition("Use ")[2]

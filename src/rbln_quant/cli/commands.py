@@ -88,6 +88,7 @@ def evaluate(as_json: bool, **arguments: Any) -> None:
     Examples:
       rbln-quant evaluate ready --reference ./model
       rbln-quant evaluate ready --reference ./model --data text.txt --max-kl 0.1 --save
+      rbln-quant evaluate ready --reference ./model --answers 64 --tasks gsm8k --chat --max-task-drop 2
       rbln-quant evaluate embedder --reference ./embedding-model --data text.txt --min-cosine 0.99
     """
     show(api.evaluate(**arguments), summaries.evaluated, as_json)
@@ -100,6 +101,7 @@ def compare(as_json: bool, **arguments: Any) -> None:
     \b
     Examples:
       rbln-quant compare int4 int8 --reference ./model --save
+      rbln-quant compare int4 int8 fp8 --reference ./model --max-kl 0.1 --choose
       rbln-quant compare ours someone/model-GPTQ --reference ./model --data text.txt --no-worse
     """
     show(api.compare(**arguments), compared, as_json)

@@ -20,12 +20,12 @@ def _record(piece: str, tokenizer: Any) -> Record:
         return Record("messages", Chat([{"role": r, "content": text} for pair in pairs for r, text in pair]), _WHERE)
     if has_template and piece.startswith('{"messages":'):
         record = record_of(json.loads(piece), None, _WHERE)
-        if record and _takes_tools(record.value, tokenizer):
+        if record and takes_tools(record.value, tokenizer):
             return record
     return Record("text", piece, _WHERE)
 
 
-def _takes_tools(chat: Chat, tokenizer: Any) -> bool:
+def takes_tools(chat: Chat, tokenizer: Any) -> bool:
     """Many templates reject tools, or leave them out without a word."""
     try:
         text = rendered(chat, tokenizer)
@@ -43,10 +43,16 @@ def calibration_records(tokenizer: Any) -> list[Record]:
     return _records("builtin.txt", tokenizer)
 
 
-def scoring_records(tokenizer: Any) -> list[Record]:
+def scoring_records(kind: str, tokenizer: Any) -> list[Record]:
     """Scoring adds nothing between records, so a text ends with its own blank line."""
-    records = _records("scoring.txt", tokenizer)
+    records = _records(f"scoring/{kind}.txt", tokenizer)
     return [replace(each, value=f"{each.value}\n\n") if each.kind == "text" else each for each in records]
+
+
+def prompt_records() -> list[Record]:
+    """In English and Korean, and with tools and without, in turn."""
+    lines = (resources.files(__package__) / "prompts.jsonl").read_text("utf-8").splitlines()
+    return [record for line in lines if (record := record_of(json.loads(line), None, _WHERE))]
 
 
 def picture_chats() -> list[Chat]:

@@ -1,7 +1,8 @@
 """Chats as trainers keep them, as the messages that transformers' chat templates take."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -237,3 +238,28 @@ def rendered(chat: Chat, tokenizer: Any, *, with_images: bool = False, prompting
             pass
         messages = [message | {"role": usual_role(message)} for message in messages]
     return _applied(messages, tokenizer, **settings)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of their common start."""
+    differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+_MARK = "\x01"
+
+
+def answer_spans(chat: Chat, render: Callable[[Chat], Sequence[Any]]) -> Iterator[tuple[int, int]]:
+    """Few templates mark the answers, so each is found as what changes in the rendering when it is replaced."""
+    own = render(chat)
+    for index, message in enumerate(chat.messages):
+        if usual_role(message) != "assistant":
+            continue
+        up_to_mark = [*chat.messages[:index], {"role": message["role"], "content": _MARK}]
+        try:
+            other = render(replace(chat, messages=up_to_mark + chat.messages[index + 1 :]))
+            end = len(own) - shared_length(own[::-1], other[::-1])
+        except UnusableChat:  # a tool's result needs the call before it
+            other = render(replace(chat, messages=up_to_mark))
+            end = shared_length(own, render(replace(chat, messages=chat.messages[: index + 1])))
+        yield shared_length(own, other), end

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..output.layout import float_config
-from .chats import Chat, Message, UnusableChat, parts_of, rendered, text_of, usual_role
+from .chats import Chat, Message, UnusableChat, answer_spans, parts_of, rendered, text_of, usual_role
 from .images import INSTALL_PILLOW, decoded_image, has_pillow, image_parts
 from .tokenizer import added_tokens, opening, output_files
 
@@ -42,7 +42,6 @@ class ImageSample:
 
 
 _SETTINGS = ("preprocessor_config.json", "processor_config.json")
-_MARK = "\x01"  # stands in for an answer, to show where a template puts it
 
 
 def load_processor(source: Source) -> Any:
@@ -82,10 +81,6 @@ def placeholder_ids(source: Source) -> frozenset[int]:
     config = _config(source)
     ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
     return frozenset(token for token in ids if token is not None)
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 class ImageEncoder:
@@ -138,19 +133,13 @@ class ImageEncoder:
         return output
 
     def _answers(self, chat: Chat, render: Callable[[Chat], str], ids: list[int]) -> Tensor:
-        """Few templates mark the answers, so each is found as what changes in the tokens when it is replaced."""
+        def tokens(chat: Chat) -> list[int]:
+            return self.tokenizer(render(chat), add_special_tokens=False, verbose=False).input_ids
 
-        def tokens(messages: list[Message]) -> list[int]:
-            text = render(replace(chat, messages=messages))
-            return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-
-        own = tokens(chat.messages)  # with one token for each image
+        own = tokens(chat)  # with one token for each image
         marked = torch.zeros(len(own), dtype=torch.bool)
-        for index, message in enumerate(chat.messages):
-            if usual_role(message) == "assistant":
-                stand_in = {"role": message["role"], "content": _MARK}
-                other = tokens([*chat.messages[:index], stand_in, *chat.messages[index + 1 :]])
-                marked[_shared(own, other) : len(own) - _shared(own[::-1], other[::-1])] = True
+        for start, end in answer_spans(chat, tokens):
+            marked[start:end] = True
         answers = torch.zeros(len(ids), dtype=torch.bool)
         for start, place, size in SequenceMatcher(None, own, ids, autojunk=False).get_matching_blocks():
             answers[place : place + size] = marked[start : start + size]
@@ -202,16 +191,18 @@ class ImageEncoder:
         types = {name: values[:, :stop] for name, values in whole.image.items() if name.endswith("token_type_ids")}
         return replace(whole, ids=whole.ids[:, :stop], image=whole.image | types, answers=whole.answers[:stop])
 
-    def prompt(self, text: str, images: list[Path], *, templated: bool) -> ImageSample:
-        content = [*({"type": "image", "image": Path(image)} for image in images), {"type": "text", "text": text}]
-        return self._whole(Chat([{"role": "user", "content": content}]), "--image", templated=templated, prompting=True)
+    def prompt(self, chat: Chat, images: list[Path], *, templated: bool) -> ImageSample:
+        *earlier, last = chat.messages
+        pictures = [{"type": "image", "image": Path(image)} for image in images]
+        last = last | {"content": [*pictures, {"type": "text", "text": last["content"]}]}
+        return self._whole(replace(chat, messages=[*earlier, last]), "--image", templated=templated, prompting=True)
 
 
 def _words(message: Message) -> str:
     return text_of([part for part in parts_of(message) if not (isinstance(part, dict) and part.get("type") == "image")])
 
 
-def prompt_with_images(source: Source, prompt: str, images: list[Path], *, chat: bool) -> ImageSample:
+def prompt_with_images(source: Source, prompt: Chat, images: list[Path], *, chat: bool) -> ImageSample:
     """The images and then the prompt: as a user's message that awaits its answer, or else as text to continue."""
     encoder, name = ImageEncoder(source), source.checkpoint.folder.name
     if chat and not encoder.tokenizer.chat_template:

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from ..errors import RblnQuantError
 from ..formats.files import local_path
+from ..options.data import InMemory
 from ..options.groups import HubOptions
 from .chats import CHAT_COLUMNS, messages_of, plain
 from .columns import KINDS, ambiguous, named_columns, no_column, paired_columns
@@ -211,6 +212,15 @@ def arrow_rows(path: Path) -> Rows:
                 yield f"{path}, row {number}", _as_written(row)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise RblnQuantError(f"{path} is not valid as {kind} ({error}). Export it again.") from None
+
+
+def memory_rows(data: InMemory) -> Rows:
+    """A data set is read as Arrow, whatever its format, so that no image is decoded or fetched."""
+    rows = data.rows
+    if not isinstance(rows, list | tuple):
+        rows = (_as_written(row) for batch in rows.with_format("arrow").iter(_BATCH_ROWS) for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield f"{data}, row {number}", list(row) if isinstance(row, tuple) else row
 
 
 @contextmanager

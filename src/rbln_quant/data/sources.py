@@ -1,9 +1,9 @@
 """What --data names, and its records: all of them where they are few, or else an even sample. Needs no torch."""
 
 import importlib.util
-import itertools
 import random
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -12,6 +12,7 @@ from pathlib import Path
 from ..errors import RblnQuantError, some
 from ..formats.files import local_path
 from ..notes import Note
+from ..options.data import SUFFIXES, InMemory
 from ..options.groups import HubOptions
 from .columns import Record, record_of, spelled
 from .readers import (
@@ -23,13 +24,13 @@ from .readers import (
     csv_rows,
     hub_rows,
     json_rows,
+    memory_rows,
     missing_extra,
     text_rows,
     too_long,
 )
 
 _TEXT = (".txt", ".md")
-SUFFIXES = (*_TEXT, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")  # as `datasets` writes them
 _TRAINING = {"train", "training"}  # the words by which `datasets` knows a split
 _HELD_OUT = {"validation", "valid", "dev", "val", "test", "testing", "eval", "evaluation"}
@@ -38,7 +39,7 @@ _HUB_NAME = re.compile(r"hf:\w[\w.-]*(/\w[\w.-]*)?(:[^:]*){0,2}")
 
 @dataclass(frozen=True)
 class DataSource:
-    """The files to read, or none for a Hub data set."""
+    """The files to read, or none for a Hub data set and for rows in memory."""
 
     name: str
     files: list[Path]
@@ -46,6 +47,19 @@ class DataSource:
     hub: HubOptions
     verbatim: bool = False  # plain text keeps its blank lines
     notes: tuple[Note, ...] = ()
+    in_memory: InMemory | None = None
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not self.files and not self.in_memory
+
+    def records(self, piece: int) -> Iterator[Record | None]:
+        """Of local data, with None for an empty row."""
+        for where, row in memory_rows(self.in_memory) if self.in_memory else ():
+            yield record_of(row, self.column, where, Path())
+        for file in self.files:
+            for where, row in self.rows(file, piece):
+                yield record_of(row, self.column, where, file.parent)
 
     def rows(self, path: Path, piece: int) -> Rows:
         """`piece` is for a large plain text."""
@@ -103,8 +117,10 @@ def _folder_files(folder: Path, *, scoring: bool) -> tuple[list[Path], tuple[Not
     return files, (Note("split_chosen", text, shared=f"Only the {what} of the data were read."),)
 
 
-def locate(data: str, column: str | None, hub: HubOptions, *, scoring: bool = False) -> DataSource:
+def locate(data: str | InMemory, column: str | None, hub: HubOptions, *, scoring: bool = False) -> DataSource:
     """For `scoring`, a single file of no other known kind is plain text, and is taken exactly as it is."""
+    if isinstance(data, InMemory):
+        return DataSource(name=str(data), files=[], column=column, hub=hub, in_memory=data)
     path, notes = local_path(data), tuple[Note, ...]()
     if path.is_dir():
         files, notes = _folder_files(path, scoring=scoring)
@@ -125,12 +141,11 @@ def locate(data: str, column: str | None, hub: HubOptions, *, scoring: bool = Fa
     return DataSource(name=data, files=files, column=column, hub=hub, verbatim=scoring and path.is_file(), notes=notes)
 
 
-def check_data(data: str, column: str | None, hub: HubOptions, *, scoring: bool = False) -> None:
+def check_data(data: str | InMemory, column: str | None, hub: HubOptions, *, scoring: bool = False) -> None:
     """Refuse data that is absent, of an unknown kind, or whose first row cannot be read. Makes no request."""
     located = locate(data, column, hub, scoring=scoring)
-    if located.files:
-        for where, row in itertools.islice(located.rows(located.files[0], piece=1024), 1):
-            record_of(row, column, where)
+    if not located.is_on_hub:
+        next(located.records(piece=1024), None)
     elif not importlib.util.find_spec("datasets"):
         raise missing_extra(f"{data} is a Hub data set")
 
@@ -175,17 +190,12 @@ def _hub_records(located: DataSource) -> LoadedRecords:
 
 def load_records(located: DataSource, *, length: int, count: int) -> LoadedRecords:
     """Enough for `count` sequences of `length` tokens. One is kept of each run of rows, and runs double as needed."""
-    if not located.files:
+    if located.is_on_hub:
         return _hub_records(located)
     piece, enough = length * CHARACTERS_PER_TOKEN // 4, count * length * CHARACTERS_PER_TOKEN // 2
     kept, held, stride, budget = dict[int, tuple[float, Record]](), 0, 1, max(SMALL, enough)
     lots = random.Random(0)  # every nth row would be one kind of row, in a file that alternates between kinds
-    found = (
-        record_of(row, located.column, where, file.parent)
-        for file in located.files
-        for where, row in located.rows(file, piece)
-    )
-    for number, record in enumerate(filter(None, found)):
+    for number, record in enumerate(filter(None, located.records(piece))):
         run, lot = number // stride, lots.random()
         if run in kept and kept[run][0] < lot:
             continue

@@ -3,8 +3,8 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,16 +13,13 @@ from torch import Tensor
 from ..errors import RblnQuantError
 from ..formats.describe import Source
 from ..notes import Note
-from ..results import BUILT_IN, DataRecord
-from .builtin import scoring_records
+from ..results import DataRecord
 from .chats import UnusableChat, rendered
 from .columns import Record
 from .images import image_parts, placed
 from .overlap import sketch
 from .processor import ImageEncoder, ImageSample, placeholder_ids
-from .readers import SMALL
-from .sources import CHARACTERS_PER_TOKEN, DataSource, LoadedRecords, load_records, text_length
-from .tokenizer import load_tokenizer, opened, opening
+from .tokenizer import opened
 
 
 class Encoder:
@@ -122,8 +119,10 @@ class Encoder:
 
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Sequence[Any])
 
 BATCH_TOKENS = 2048
+UNCOUNTED = -1  # in place of the id of a token that is not scored
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -147,6 +146,10 @@ class Samples:
     notes: tuple[Note, ...] = ()
     pictured: tuple[ImageSample, ...] = ()
     sources: tuple[str, ...] = ()  # if `origin` joins several
+    kind: str = ""  # under which it is scored
+    targets: list[list[int]] = field(
+        default_factory=list
+    )  # for scoring: the sequences, less the tokens that do not count
 
     @property
     def count(self) -> int:
@@ -188,56 +191,22 @@ class Samples:
         return record
 
 
-def cut(ids: list[int], length: int, start: list[int]) -> list[list[int]]:
-    """Windows of at most `length` tokens that each open with `start`; only the last may be shorter."""
-    windows, place, step = list[list[int]](), 0, max(1, length - len(start))
+def window_places(ids: list[int], length: int, start: list[int]) -> Iterator[slice]:
+    """What follows `start` in each window of at most `length` tokens; only the last may be shorter."""
+    place, step = 0, max(1, length - len(start))
     while True:
         while start and ids[place : place + len(start)] == start:
             place += len(start)
         if place >= len(ids):
-            return windows
-        windows.append(opened(ids[place : place + step], start))
+            return
+        yield slice(place, place + step)
         place += step
 
 
-def within_budget(sequences: list[list[int]], *, length: int, count: int) -> list[list[int]]:
+def cut(ids: list[int], length: int, start: list[int]) -> list[list[int]]:
+    return [opened(ids[place], start) for place in window_places(ids, length, start)]
+
+
+def within_budget(sequences: list[S], *, length: int, count: int) -> list[S]:
     """Evenly spaced ones, of about as many tokens as `count` whole windows."""
     return spread(sequences, max(count, count * length * len(sequences) // max(1, sum(map(len, sequences)))))
-
-
-def _windows_of(records: list[Record], encoder: Encoder, length: int, limit: int | None) -> tuple[list[list[int]], int]:
-    """Texts are joined and cut into whole windows, and a chat stands by itself. Also returns the tokens left over."""
-    start = opening(encoder.tokenizer)
-    joined = [token for record in records if record.kind != "messages" for token in encoder.ids(record, limit)]
-    windows = cut(joined, length, start)
-    left_over = len(windows.pop()) if windows and len(windows[-1]) < length else 0
-    for record in records:
-        if record.kind == "messages":
-            windows += [window for window in cut(encoder.ids(record, limit), length, start) if len(window) > 1]
-    return windows, left_over
-
-
-def scoring_windows(
-    located: DataSource | None, tokenizer: Any, *, length: int, count: int, source: Source | None = None
-) -> Samples:
-    """`count` windows' worth of the data, and up to `count` chats with images. None stands for the built-in text."""
-    name = located.name if located else BUILT_IN
-    held = load_records(located, length=length, count=count) if located else LoadedRecords(scoring_records(tokenizer))
-    if tokenizer is None and source and any(record.kind != "input_ids" for record in held.records):
-        load_tokenizer(source, ", or give --data with input_ids")  # which says what is wrong
-    encoder = Encoder(tokenizer, name, source)
-    texts, chats = encoder.separated(held.records)
-    is_large = not held.complete or sum(map(text_length, texts)) > SMALL
-    windows, tokens = _windows_of(texts, encoder, length, limit=length * CHARACTERS_PER_TOKEN if is_large else None)
-    pictured = encoder.pictured(spread(chats, count), length)
-    notes = (located.notes if located else ()) + encoder.notes()
-    if tokens and (pictured or windows) and all(len(window) < length for window in windows):
-        notes += (Note("short_text", f"The {tokens} tokens of plain text were not scored: a window takes {length}."),)
-    if not windows and not pictured:
-        way_out = f", or lower --seq-len to {tokens}" if 2 <= tokens < length else ""
-        raise RblnQuantError(
-            f"{name} is too little text: {tokens} tokens, for windows of {length}. Give more with --data{way_out}."
-        )
-    chosen = within_budget(windows, length=length, count=count)
-    exhausted = held.complete and len(chosen) == len(windows) and len(chats) <= count
-    return Samples(name, chosen, exhausted=exhausted, notes=notes, pictured=pictured)

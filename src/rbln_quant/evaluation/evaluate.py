@@ -13,14 +13,16 @@ from ..formats.files import write_json
 from ..formats.producers import SETTINGS_FILES
 from ..notes import Note, noted, texts
 from ..options.commands import DEFAULT_LENGTH
-from ..options.groups import HubOptions, data_sources
+from ..options.data import data_sources
+from ..options.groups import HubOptions
 from ..options.scoring import CompareOptions, EvaluateOptions, ScoringOptions
 from ..output.evidence import damaged_weights, evidence_for, has_same_weights, watching
 from ..output.manifest import COMPARISON, EVALUATION, read_manifest, target_of
 from ..output.serving import fewest_serving
 from ..progress import log
 from ..reporting.card import has_our_card, write_card
-from ..reporting.comparing import best_of, gate_failures, verdict
+from ..reporting.comparing import best_of, comparison_failures, smallest_passing, verdict
+from ..reporting.public import comparison_without_own_text, without_own_text
 from ..reporting.usage import npu_of
 from ..results import BUILT_IN, MIXED_WITH, Candidate, Comparison, Evaluation, Manifest
 from ..targets import ATOM, REBEL, npu_for, npu_named
@@ -99,6 +101,7 @@ def _with_notes(evaluation: Evaluation, notes: Iterable[Note]) -> Evaluation:
         "notes": evaluation["notes"] + more["notes"],
         "note_records": evaluation["note_records"] + more["note_records"],
         "failures": failures,
+        "advice": evaluation["advice"] + texts(listed, "advice"),
         "passed": not failures,
     }
 
@@ -110,7 +113,7 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
 
     from ..runtime.device import resolve_device
     from ..runtime.loading import ModelLoader
-    from .gates import limit_failures
+    from .gates import gate_notes
     from .scores import score
 
     resolve_device(options.device)
@@ -121,7 +124,7 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
         own_notes = [_own_notes(checkpoint, reference, options) for checkpoint in checkpoints]
         evidence = [evidence_for(checkpoint, reference) for checkpoint in checkpoints]
         results, data_files = score(models, describe(reference) if reference else None, options)
-    sources = [name or BUILT_IN for name in data_sources(options.data)]
+    sources = [str(name or BUILT_IN) for name in data_sources(options.data)]
     for each, model, notes, found, (scores, observed) in zip(opened, models, own_notes, evidence, results, strict=True):
         manifest, notes = each.manifest, notes + observed.notes
         evaluation: Evaluation = {
@@ -135,26 +138,43 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
             "npu": npu_of(manifest) if manifest and not target_of(manifest).compiles_itself else None,
             "max_kl": options.max_kl,
             "min_cosine": options.min_cosine,
+            "max_task_drop": options.max_task_drop,
+            "max_answer_drop": options.max_answer_drop,
+            "chat": options.chat,
+            "share_text": options.share_text,
             "passed": True,
             "failures": [],
+            "advice": [],
             "saved": options.save and each.is_ours,
             **scores,
             **noted([]),
             "evidence": {**found, "files": found["files"] | data_files},
         }
-        scored.append(
-            _Scored(model, _with_notes(evaluation, [*notes, *limit_failures(scores, notes, options)]), observed)
-        )
+        evaluation = _with_notes(evaluation, [*notes, *gate_notes(scores, observed, notes, options)])
+        scored.append(_Scored(model, evaluation, observed))
     return scored
+
+
+_MEASURED = {"max_kl", "min_cosine", "task_drop", "answers", "no_worse"}  # failures that a better model would mend
+
+
+def _advised(scored: _Scored, manifest: Manifest | None, graph: GraphOptions) -> _Scored:
+    from .advice import advice
+
+    codes = {note["code"] for note in scored.evaluation["note_records"] if note["severity"] == "failure"}
+    if not codes or not codes <= _MEASURED:
+        return scored
+    notes = advice(scored.evaluation, scored.model, manifest, graph)
+    return replace(scored, evaluation=_with_notes(scored.evaluation, notes))
 
 
 def save_result(folder: Path, evaluation: Evaluation, comparison: Comparison | None = None) -> None:
     """A comparison that was saved earlier would not be of this evaluation."""
     (folder / COMPARISON).unlink(missing_ok=True)
     is_card_ours = has_our_card(folder)
-    write_json(folder / EVALUATION, evaluation)
+    write_json(folder / EVALUATION, without_own_text(evaluation))
     if comparison:
-        write_json(folder / COMPARISON, comparison)
+        write_json(folder / COMPARISON, comparison_without_own_text(comparison))
     if is_card_ours:
         write_card(folder)
     else:
@@ -171,6 +191,7 @@ def evaluate_checkpoint(options: EvaluateOptions) -> Evaluation:
     opened = _open(str(options.checkpoint), options)
     _check_saving([opened], options)
     (scored,) = _score([opened], options)
+    scored = _advised(scored, opened.manifest, _graph([scored], npu=scored.evaluation["npu"]))
     if options.save:
         save_result(opened.checkpoint.folder.path, scored.evaluation)
     return scored.evaluation
@@ -196,12 +217,12 @@ def _candidate(scored: _Scored, graph: GraphOptions) -> Candidate:
     }
 
 
-def _graph(scored: Sequence[_Scored], options: CompareOptions) -> GraphOptions:
+def _graph(scored: Sequence[_Scored], *, npu: str | None, length: int | None = None, batch: int = 1) -> GraphOptions:
     models = [each.model for each in scored]
     needs_rebel = any(model.target.compiles_itself or (model.scheme and npu_for(model.scheme).fp8) for model in models)
-    length = options.max_seq_len or min(DEFAULT_LENGTH, *(model.source.architecture.context for model in models))
-    npu = options.npu or (REBEL if needs_rebel else ATOM).example
-    return GraphOptions(npu=npu, max_seq_len=length, batch_size=options.batch_size)
+    length = length or min(DEFAULT_LENGTH, *(model.source.architecture.context for model in models))
+    npu = npu or (REBEL if needs_rebel else ATOM).example
+    return GraphOptions(npu=npu, max_seq_len=length, batch_size=batch)
 
 
 def _comparison_notes(opened: Sequence[_Opened], scored: Sequence[_Scored]) -> list[str]:
@@ -223,13 +244,16 @@ def compare_checkpoints(options: CompareOptions) -> Comparison:
     from .gates import no_worse_failures, pairs
 
     observed = {name: result.observed for name, result in zip(options.names, scored, strict=True)}
-    graph, paired = _graph(scored, options), pairs(observed)
+    graph = _graph(scored, npu=options.npu, length=options.max_seq_len, batch=options.batch_size)
+    paired = pairs(observed)
     if options.no_worse:
         scored[0] = replace(
             scored[0], evaluation=_with_notes(scored[0].evaluation, no_worse_failures(observed, paired))
         )
+    scored = [_advised(result, each.manifest, graph) for result, each in zip(scored, opened, strict=True)]
     candidates = [_candidate(result, graph) for result in scored]
-    failures = gate_failures(candidates)
+    chosen = smallest_passing(candidates, must_run=options.npu is not None) if options.choose else None
+    failures = comparison_failures(candidates, choose=options.choose, chosen=chosen)
     comparison = Comparison(
         reference=str(options.reference),
         data=candidates[0]["data"],
@@ -238,6 +262,8 @@ def compare_checkpoints(options: CompareOptions) -> Comparison:
         candidates=candidates,
         pairs=paired,
         best=best_of(options.names, paired),
+        choose=options.choose,
+        chosen=chosen,
         verdict=verdict(candidates, paired),
         failures=failures,
         passed=not failures,

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from ..notes import Note
 from ..options.scoring import ScoringOptions
-from ..results import COSINE_LIMITS, Difference, Measures, Pair, Scores
+from ..results import BUILT_IN_KINDS, COSINE_LIMITS, Difference, Measures, Pair, Scores
+from .answers import ComparedAnswers
 from .intervals import Ratio, exact_paired_test, mean_interval
-from .metrics import Observed
+from .metrics import MetricAccumulator, Observed
 
 
 def _difference(
@@ -60,6 +62,7 @@ def pairs(observed: Mapping[str, Observed]) -> list[Pair]:
 
 
 NO_WORSE = 1.1  # times the other's loss
+_SHOWN_WORSE = "which is measurably worse than --no-worse allows"
 _NOISE = 1e-7  # of float32 in one token's loss, so that exact models are equal
 _VOIDING = {
     "other_tokenizer": "its tokenizer or processor does not read the data as the reference's does",
@@ -78,14 +81,70 @@ def _kl_failures(scores: Scores, limit: float) -> Iterator[Note]:
     for kind, measures in scores["by_kind"].items():
         if (measures["kl"] or 0) > limit:
             where, shared = (f" on {kind}", " on one kind of text") if len(scores["by_kind"]) > 1 else ("", "")
-            yield _failure("max_kl", above(measures, where), above(measures, shared))
+            yield _failure(
+                "max_kl", above(measures, where), above(measures, where if kind in BUILT_IN_KINDS else shared)
+            )
     if (images := scores["images"]) and (images["kl"] or 0) > limit:
         yield _failure("max_kl", above(images, " on answers about images"))
 
 
-def limit_failures(scores: Scores, notes: Iterable[Note], options: ScoringOptions) -> Iterator[Note]:
+_ROUNDING = 1e-9  # of a share, so that a drop at the very limit passes
+_LARGE_DROP = 25  # points; without a limit, so much fails even where the answers are too few to rule out chance
+
+
+def _task_failures(scores: Scores, limit: float | None) -> Iterator[Note]:
+    for name, task in scores["tasks"].items():
+        theirs = task["reference_accuracy"] or 0
+        figures = f"on {name} it scores {task['accuracy']:.1%} against the reference's {theirs:.1%}"
+        if limit is not None and theirs - task["accuracy"] > limit / 100 + _ROUNDING:
+            yield _failure("task_drop", f"{figures}, a larger drop than --max-task-drop {limit}")
+        elif limit is None and task["dropped"]:
+            yield _failure("task_drop", f"{figures}, a larger drop than chance explains (--max-task-drop sets a limit)")
+
+
+def answer_faults(answers: ComparedAnswers, limit: float | None) -> Iterator[str]:
+    """Without a limit, a share fails if it is measurably worse than the reference's, or worse by far."""
+    ours, theirs = (
+        {name: torch.tensor(marks).double() for name, marks in answers.marks(replies).items()}
+        for replies in (answers.ours, answers.theirs)
+    )
+    most = (_LARGE_DROP if limit is None else limit) / 100 + _ROUNDING
+    words = {
+        "finished": "answers end",
+        "looped": "answers loop",
+        "parsed": "answers to prompts with tools have a call that parses",
+    }
+    for name in (name for name in words if len(theirs[name])):
+        better, worse = (ours[name], theirs[name]) if name == "looped" else (theirs[name], ours[name])
+        drop = score_difference(name, {"expected": better, "found": worse}, are_marks=True)
+        if drop["difference"] > most or (limit is None and drop["better"] == "expected"):
+            yield f"{ours[name].mean():.0%} of its {words[name]}, against {theirs[name].mean():.0%} of the reference's"
+    if answers.matched and 1 - fmean(answers.matched) > most:
+        yield f"only {fmean(answers.matched):.0%} of its tool calls are the reference's"
+    if answers.theirs:
+        change = score_difference("length", {"ours": ours["length"], "reference": theirs["length"]})
+        if change["better"] and abs(change["difference"]) > max(most, _LARGE_DROP / 100) * theirs["length"].mean():
+            yield (
+                f"its answers have {ours['length'].mean():.0f} tokens, against the reference's "
+                f"{theirs['length'].mean():.0f}"
+            )
+
+
+def _answer_notes(answers: ComparedAnswers, options: ScoringOptions) -> Iterator[Note]:
+    for fault in answer_faults(answers, options.max_answer_drop):
+        if options.has_gate:
+            yield _failure("answers", fault)
+        else:
+            yield Note("answers", f"{fault[0].upper()}{fault[1:]}.", severity="warning")
+
+
+def gate_notes(scores: Scores, observed: Observed, notes: Iterable[Note], options: ScoringOptions) -> Iterator[Note]:
+    """The failures. Bad answers get a warning where there is no gate."""
     if options.has_gate:
         yield from (_failure(note.code, _VOIDING[note.code]) for note in notes if note.code in _VOIDING)
+        yield from _task_failures(scores, options.max_task_drop)
+    if observed.answers:
+        yield from _answer_notes(observed.answers, options)
     if options.max_kl is not None:
         yield from _kl_failures(scores, options.max_kl)
     cosine = scores["cosine"]
@@ -98,14 +157,35 @@ def limit_failures(scores: Scores, notes: Iterable[Note], options: ScoringOption
         yield _failure("min_cosine", text)
 
 
+def _window_kls(tally: MetricAccumulator) -> Tensor:
+    return tally.kls.clamp(min=0) + _NOISE * tally.counts
+
+
+def _ratio_failures(ours: Observed, theirs: Observed) -> Iterator[tuple[str, Ratio, str]]:
+    """Each source must be shown to be within the limit. A built-in kind, with few windows, only not beyond it."""
+    losses = _losses(ours)
+    for measure, other in _losses(theirs).items():
+        ratio = Ratio.of(losses[measure], other) if measure in losses else None
+        if ratio and (cause := ratio_failure(ratio)):
+            yield measure, ratio, cause
+    for kind, tally in ours.by_kind.items():
+        if kind in BUILT_IN_KINDS and tally.tokens:
+            ratio = Ratio.of(_window_kls(tally), _window_kls(theirs.by_kind[kind]))
+            if ratio.is_shown_above(NO_WORSE):
+                yield f"KL on {kind}", ratio, _SHOWN_WORSE
+
+
 def _losses(observed: Observed) -> dict[str, Tensor]:
     """For each measure, every window's sum."""
-    kinds = {kind: tally for kind, tally in observed.by_kind.items() if tally.tokens}
+    own = [tally for kind, tally in observed.by_kind.items() if kind not in BUILT_IN_KINDS]
+    tallies = {f"KL on text {number}": each for number, each in enumerate(own, 1)}
     tallies = {
-        f"KL on text {number}" if len(kinds) > 1 else "KL": each for number, each in enumerate(kinds.values(), 1)
+        name: each for name, each in (tallies | {"KL on the built-in text": observed.built_in}).items() if each.tokens
     }
+    if len(tallies) == 1:
+        tallies = {"KL": tallies.popitem()[1]}
     tallies["KL on answers about images"] = observed.images
-    losses = {name: each.kls.clamp(min=0) + _NOISE * each.counts for name, each in tallies.items() if each.tokens}
+    losses = {name: _window_kls(each) for name, each in tallies.items() if each.tokens}
     if observed.cosines:
         losses["cosine distance"] = (1 - torch.cat(observed.cosines).double()).clamp(min=0) + 10 * _NOISE
     return losses
@@ -115,7 +195,7 @@ def ratio_failure(ratio: Ratio) -> str | None:
     """None only if the interval shows the ratio to be within the limit."""
     needed = ratio.windows_to_decide(NO_WORSE)
     if needed and needed <= ratio.windows:
-        return None if ratio.value < NO_WORSE else "which is measurably worse than --no-worse allows"
+        return None if ratio.value < NO_WORSE else _SHOWN_WORSE
     undecided = f"and too few windows ({ratio.windows}) were scored to show that it is within a tenth"
     return (
         f"{undecided}: about {needed} would decide --no-worse (--samples)"
@@ -127,16 +207,13 @@ def ratio_failure(ratio: Ratio) -> str | None:
 def no_worse_failures(observed: Mapping[str, Observed], pairs: Sequence[Pair]) -> Iterator[Note]:
     """Of the first checkpoint."""
     first, *others = observed
-    ours = _losses(observed[first])
     for other in others:
-        for measure, theirs in _losses(observed[other]).items():
-            ratio = Ratio.of(ours[measure], theirs) if measure in ours else None
-            if ratio and (cause := ratio_failure(ratio)):
-                text, shared = (
-                    f"its {measure} is {ratio.value:.3g} times that of {name}, {cause}"
-                    for name in (other, "another candidate")
-                )
-                yield _failure("no_worse", text, shared)
+        for measure, ratio, cause in _ratio_failures(observed[first], observed[other]):
+            text, shared = (
+                f"its {measure} is {ratio.value:.3g} times that of {name}, {cause}"
+                for name in (other, "another candidate")
+            )
+            yield _failure("no_worse", text, shared)
     for pair in pairs[: len(others)]:
         for each in pair["differences"]:
             if each["measure"] in observed[first].tasks and each["better"] == pair["second"]:

@@ -71,6 +71,9 @@ class Ratio:
     def _margin(self, windows: int) -> float:
         return float(stdtrit(windows - 1, 0.975)) * self.deviation / math.sqrt(windows)
 
+    def is_shown_above(self, limit: float) -> bool:
+        return self.windows >= FEWEST_WINDOWS and math.log(self.value / limit) > self._margin(self.windows)
+
     def windows_to_decide(self, limit: float) -> int | None:
         """At which the interval would lie on one side of the limit. None if no practical number would do."""
         distance = abs(math.log(self.value / limit))

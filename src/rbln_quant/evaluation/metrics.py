@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,19 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..data.windows import UNCOUNTED
 from ..errors import RblnQuantError
 from ..formats.companions import SentenceModules
 from ..notes import Note
-from ..results import Measures, PositionBucket
+from ..results import Measures, PositionBucket, Recall
 from .intervals import kl_interval, percentiles
+from .passages import Passages
 from .streams import ScoredModel, Stream, added
 
 if TYPE_CHECKING:
+    from .answers import ComparedAnswers
     from .tasks import Outcome
 
 _LOGIT_VALUES = 1 << 24  # scored at a time
 _STRETCHES = 8
-UNCOUNTED = -1  # in place of the id of a token that is not scored
 
 
 def not_finite(what: str) -> RblnQuantError:
@@ -42,8 +45,10 @@ def by_token(parts: dict[str, Stream], reference: Stream | None, batch: int, tar
         logs = {name: stream.runner.logits(hidden[name][piece]).log_softmax(-1) for name, stream in streams.items()}
         wanted = wanted[:, None].to(logs[whole].device)
         found["loss"].append(-logs[whole].gather(1, wanted)[:, 0])
+        found["right"].append(logs[whole].argmax(-1) == wanted[:, 0])
         if reference:
             theirs = logs["reference"]
+            found["reference_right"].append(theirs.argmax(-1) == wanted[:, 0])
             found["reference_loss"].append(-theirs.gather(1, wanted)[:, 0])
             found["top1"].append(logs[whole].argmax(-1) == theirs.argmax(-1))
             chances = theirs.exp()
@@ -116,11 +121,39 @@ class MetricAccumulator:
         length, stretches = len(self._by_position[self.parts[-1]]), []
         for start, stop in pairwise(sorted({length * n // _STRETCHES for n in range(_STRETCHES + 1)})):
             count = self._by_position["count"][start:stop].sum()
+            if not count:  # in chats, where only the answers are scored
+                continue
             means = {part: float(self._by_position[part][start:stop].sum() / count) for part in self.parts}
             stretches.append(
                 PositionBucket(start=start, stop=stop, kl=max(0.0, means[self.parts[-1]]), kl_by_source=added(means))
             )
         return stretches
+
+
+@dataclass
+class RecallTally:
+    """A fact is recalled if each token of it is the likeliest, so that greedy decoding would give it."""
+
+    _marks: dict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
+    _length: int = 0
+
+    def add(self, found: dict[str, Tensor], targets: Tensor) -> None:
+        counted = targets != UNCOUNTED
+        facts = (counted & ~counted.roll(1, 1))[counted].cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
+        self._length = targets.shape[1]
+        for name in found.keys() & {"right", "reference_right"}:
+            self._marks[name] += [bool(fact.all()) for fact in found[name].split(facts)]
+
+    def measures(self) -> Recall | None:
+        ours, theirs = self._marks["right"], self._marks["reference_right"]
+        if not ours:
+            return None
+        return Recall(
+            facts=len(ours),
+            length=self._length,
+            recalled=fmean(ours),
+            reference_recalled=fmean(theirs) if theirs else None,
+        )
 
 
 def no_measures(tokens: int, windows: int) -> Measures:
@@ -175,6 +208,10 @@ class Observed:
     text: MetricAccumulator
     images: MetricAccumulator
     by_kind: dict[str, MetricAccumulator]  # of the text
+    built_in: MetricAccumulator  # its kinds together, but for recall
+    passages: Passages
+    recall: RecallTally = field(default_factory=RecallTally)
+    answers: "ComparedAnswers | None" = None
     notes: list[Note] = field(default_factory=list)
     cosines: list[Tensor] = field(default_factory=list)
     tasks: dict[str, "Outcome"] = field(default_factory=dict)

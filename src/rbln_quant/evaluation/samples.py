@@ -9,21 +9,22 @@ from typing import Any
 
 from torch import Tensor
 
+from ..data.scoring_set import builtin_windows, scoring_windows
 from ..data.sources import DataSource, locate
 from ..data.tokenizer import UnreadableTokenizer, added_tokens, load_tokenizer
-from ..data.windows import Samples, scoring_windows
+from ..data.windows import UNCOUNTED, Samples, batched
 from ..errors import RblnQuantError
 from ..formats.companions import companions_in, is_licence
 from ..formats.describe import Source
 from ..formats.repository import Folder
 from ..notes import Note
-from ..options.groups import DEFAULT_SEQ_LEN, HubOptions, data_sources
+from ..options.data import data_sources
+from ..options.groups import DEFAULT_SEQ_LEN, HubOptions
 from ..options.scoring import ScoringOptions
 from ..output.checksums import file_checksum
 from ..output.evidence import checksums_of
 from ..output.turn_ends import GENERATION_CONFIG
 from ..runtime.runner import Inputs
-from .metrics import UNCOUNTED
 
 _PASS_TOKENS = 8192  # that go through the blocks together, however many are scored
 
@@ -33,7 +34,7 @@ class Batch:
     inputs: Inputs
     targets: Tensor  # the ids, less those that are not scored
     has_images: bool
-    kind: str  # the source of its data
+    kind: str
 
 
 def _tokenizer(source: Source) -> Any:
@@ -60,22 +61,23 @@ class ScoredData:
     def __init__(self, models: Sequence[Source], options: ScoringOptions, *, embeds: bool) -> None:
         """The reference, if there is one, is the first of `models`."""
         hub = options.part(HubOptions)
-        self._data = [
-            name and locate(name, options.data_column, hub, scoring=True) for name in data_sources(options.data)
+        self.located = [
+            locate(name, options.data_column, hub, scoring=True) if name else None
+            for name in data_sources(options.data)
         ]
-        self.files = checksums_of(file for located in self._data if located for file in located.files)
+        self.files = checksums_of(file for located in self.located if located for file in located.files)
         tokenizers = (pair for pair in zip(models, map(_tokenizer, models), strict=True) if pair[1] is not None)
         self.tokenizer: Any
         self._reader, self.tokenizer = next(tokenizers, (models[-1], None))
-        self._load = partial(_load_scored, models=models, options=options, embeds=embeds)
-        self.kinds = [self._load(located or None, self._reader, self.tokenizer) for located in self._data]
+        self._load = partial(_load_scored, self.located, models=models, options=options, embeds=embeds)
+        self.kinds = self._load(self._reader, self.tokenizer)
         self.files |= checksums_of(file for samples in self.kinds for each in samples.pictured for file in each.files)
 
     def _tokens_differ(self, model: Source, tokenizer: Any) -> bool:
         if tokenizer is not None and self.tokenizer.get_vocab() != tokenizer.get_vocab():
             return True
         try:
-            own = [self._load(located or None, model, tokenizer).summary() for located in self._data]
+            own = [samples.summary() for samples in self._load(model, tokenizer)]
         except RblnQuantError:
             return True
         return own != [samples.summary() for samples in self.kinds]
@@ -100,30 +102,45 @@ class ScoredData:
 
 
 def _load_scored(
-    located: DataSource | None,
+    data: Sequence[DataSource | None],
     reader: Source,
     tokenizer: Any,
     *,
     models: Sequence[Source],
     options: ScoringOptions,
     embeds: bool,
-) -> Samples:
+) -> list[Samples]:
     """An embedding model may pool the end token that its tokenizer adds, so its windows have that too."""
-    architecture = reader.architecture
     closing = added_tokens(tokenizer)[1] if embeds and tokenizer is not None else []
     length = options.seq_len or min(DEFAULT_SEQ_LEN, *(model.architecture.context for model in models))
-    length = max(1, length - len(closing))
-    samples = scoring_windows(located, tokenizer, length=length, count=options.samples, source=reader)
-    if not all(0 <= token < architecture.vocabulary for window in samples.sequences for token in window):
+    length, count, kinds = max(1, length - len(closing)), options.samples, []
+    for located in data:
+        if located:
+            kinds.append(scoring_windows(located, tokenizer, length=length, count=count, source=reader))
+        else:
+            with_recall = not any(model.embeds for model in models)
+            kinds += builtin_windows(tokenizer, length=length, count=count, source=reader, with_recall=with_recall)
+    for samples in kinds:
+        _check_readable(samples, models)
+    return [_answered(_closed(samples, closing)) for samples in kinds]
+
+
+def _closed(samples: Samples, closing: list[int]) -> Samples:
+    sequences, targets = ([window + closing for window in each] for each in (samples.sequences, samples.targets))
+    return replace(samples, sequences=sequences, targets=targets)
+
+
+def _check_readable(samples: Samples, models: Sequence[Source]) -> None:
+    vocabulary = models[0].architecture.vocabulary
+    if not all(0 <= token < vocabulary for window in samples.sequences for token in window):
         raise RblnQuantError(
-            f"{samples.origin} has token ids outside the model's {architecture.vocabulary}. Tokenize it for this model."
+            f"{samples.origin} has token ids outside the model's {vocabulary}. Tokenize it for this model."
         )
     for model in models:
         if samples.pictured and not model.architecture.sees_images:
             raise RblnQuantError(
                 f"{samples.origin} has images, which {model.checkpoint.folder.name} cannot see. Score text instead."
             )
-    return _answered(replace(samples, sequences=[window + closing for window in samples.sequences]))
 
 
 def _answered(samples: Samples) -> Samples:
@@ -150,12 +167,12 @@ def passes(kinds: Sequence[Samples]) -> list[list[Batch]]:
 
 
 def _batches(samples: Samples) -> Iterator[Batch]:
-    for inputs in replace(samples, pictured=()).batches():
-        yield Batch(inputs, inputs["input_ids"], has_images=False, kind=samples.origin)
+    for ids, targets in zip(batched(samples.sequences), batched(samples.targets), strict=True):
+        yield Batch({"input_ids": ids}, targets, has_images=False, kind=samples.kind)
     for each in samples.pictured:
         yield Batch(
             {"input_ids": each.ids, **each.image},
             each.ids.where(each.answers, UNCOUNTED),
             has_images=True,
-            kind=samples.origin,
+            kind=samples.kind,
         )

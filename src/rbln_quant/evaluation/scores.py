@@ -1,4 +1,4 @@
-"""From checkpoints, their reference and a text to the scores that suit them: logits', embeddings', and tasks'."""
+"""From checkpoints, their reference and a text to the scores that suit them: logits', embeddings', and answers'."""
 
 import tempfile
 from collections.abc import Sequence
@@ -8,28 +8,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..data.overlap import overlap_warning
-from ..data.tokenizer import load_tokenizer
 from ..data.windows import Samples
-from ..declaration import as_tuple
 from ..errors import RblnQuantError, some
 from ..formats.companions import SentenceModules
 from ..formats.describe import Source
-from ..formats.files import local_path
 from ..formats.plausibility import check_plausible
 from ..notes import Note
-from ..options.groups import HubOptions
 from ..options.scoring import ScoringOptions
-from ..output.evidence import checksums_of
 from ..output.manifest import read_manifest
 from ..progress import track
-from ..results import Scores, TaskScore
+from ..results import RECALL, TEXT_KINDS, Scores, TaskScore
 from ..runtime.attention import CAPPED
 from ..runtime.device import float32_arithmetic, resolve_device
 from ..runtime.loading import ModelLoader
 from ..runtime.runner import Runner
 from ..runtime.states import Store
+from .answers import ComparedAnswers
 from .gates import score_difference
-from .metrics import MetricAccumulator, Observed, by_token, cosines, no_measures, not_finite
+from .metrics import MetricAccumulator, Observed, RecallTally, by_token, cosines, no_measures, not_finite
+from .passages import Passages
+from .questions import Questions
 from .samples import Batch, ScoredData, passes
 from .streams import ScoredModel, run_streams
 
@@ -37,6 +35,10 @@ if TYPE_CHECKING:
     from .tasks import Outcome
 
 _KEEP_THE_COSINE = ("Transformer", "Pooling", "Normalize")  # sentence-transformers' modules that are accounted for
+
+
+def _asking(options: ScoringOptions) -> str:
+    return "--tasks" if options.tasks else "--answers"
 
 
 def _check_comparable(model: Source, reference: Source | None, options: ScoringOptions) -> None:
@@ -55,8 +57,8 @@ def _check_comparable(model: Source, reference: Source | None, options: ScoringO
         )
     if options.max_kl is not None and (ours.headless or theirs.headless):
         raise RblnQuantError("An embedding model has no logits to measure KL on: use --min-cosine, not --max-kl.")
-    if options.tasks and (ours.headless or theirs.headless):
-        raise RblnQuantError("An embedding model has no logits to answer questions with: drop --tasks.")
+    if (options.tasks or options.answers) and (ours.headless or theirs.headless):
+        raise RblnQuantError(f"An embedding model has no logits to answer questions with: drop {_asking(options)}.")
     if options.min_cosine is not None and not embeds:
         raise RblnQuantError(f"{name} is not an embedding model: use --max-kl, not --min-cosine.")
 
@@ -79,6 +81,15 @@ def _pooling_notes(modules: SentenceModules) -> list[Note]:
     return notes
 
 
+def _tallies(observed: Observed, batch: Batch) -> list[MetricAccumulator | RecallTally]:
+    if batch.has_images:
+        return [observed.images]
+    if batch.kind == RECALL:
+        return [observed.by_kind[RECALL], observed.recall]
+    both: list[MetricAccumulator | RecallTally] = [observed.text, observed.by_kind[batch.kind]]
+    return [*both, observed.built_in] if batch.kind in TEXT_KINDS else both
+
+
 def _observe(
     observed: list[Observed], reference: Runner | None, batches: list[Batch], *, store: Store, has_logits: bool
 ) -> None:
@@ -87,8 +98,11 @@ def _observe(
     for each, parts in zip(observed, ours, strict=True):
         for number, batch in enumerate(track(batches, "Scoring", unit="step") if has_logits else ()):
             found = by_token(parts, theirs, number, batch.targets)
-            for tally in [each.images] if batch.has_images else [each.text, each.by_kind[batch.kind]]:
+            for tally in _tallies(each, batch):
                 tally.add(found, batch.targets)
+            if theirs and not batch.has_images:
+                whole = each.subject.parts[-1]
+                each.passages.see(batch, found[whole], number=number, ours=parts[whole], theirs=theirs)
         if each.modules and theirs:
             each.cosines.append(cosines(list(parts.values())[-1], theirs, each.modules.pooling or ["lasttoken"]))
         each.subject.runner.release_head()
@@ -99,24 +113,21 @@ def _observe(
         theirs.states.clear()
 
 
-def _dropped(ours: "Outcome", theirs: "Outcome") -> bool:
-    marks = {"ours": torch.tensor(ours.by_question), "reference": torch.tensor(theirs.by_question)}
-    return score_difference("", marks, are_marks=True)["better"] == "reference"
-
-
-def _task_scores(ours: dict[str, "Outcome"], theirs: dict[str, "Outcome"]) -> dict[str, TaskScore]:
-    return {
-        name: TaskScore(
-            metric=outcome.metric,
-            samples=len(outcome.by_question),
-            accuracy=outcome.accuracy,
-            stderr=outcome.stderr,
-            reference_accuracy=theirs[name].accuracy if theirs else None,
-            reference_stderr=theirs[name].stderr if theirs else None,
-            dropped=bool(theirs) and _dropped(outcome, theirs[name]),
-        )
-        for name, outcome in ours.items()
-    }
+def _task_score(ours: "Outcome", theirs: "Outcome | None") -> TaskScore:
+    drop = None
+    if theirs:
+        marks = {"reference": torch.tensor(theirs.by_question), "ours": torch.tensor(ours.by_question)}
+        drop = score_difference("", marks, are_marks=True)
+    return TaskScore(
+        metric=ours.metric,
+        samples=len(ours.by_question),
+        accuracy=ours.accuracy,
+        stderr=ours.stderr,
+        reference_accuracy=theirs.accuracy if theirs else None,
+        reference_stderr=theirs.stderr if theirs else None,
+        dropped=bool(drop and drop["better"] == "reference"),
+        drop_interval=drop["interval"] if drop else None,
+    )
 
 
 def _scores(observed: Observed, kinds: list[Samples], reference_tasks: dict[str, "Outcome"]) -> Scores:
@@ -128,7 +139,10 @@ def _scores(observed: Observed, kinds: list[Samples], reference_tasks: dict[str,
         by_position=observed.text.by_position(),
         images=images,
         by_kind={kind: tally.measures() for kind, tally in observed.by_kind.items() if tally.tokens},
-        tasks=_task_scores(observed.tasks, reference_tasks),
+        passages=observed.passages.found(),
+        recall=observed.recall.measures(),
+        answers=None,
+        tasks={name: _task_score(ours, reference_tasks.get(name)) for name, ours in observed.tasks.items()},
         cosine=None,
         worst_cosine=None,
         layers=observed.subject.layers(),
@@ -146,7 +160,10 @@ def _overlap_notes(model: Source, kinds: list[Samples]) -> list[Note]:
     manifest = read_manifest(model.checkpoint.folder)
     runs: list[Any] = [manifest, *manifest["history"]] if manifest else []
     calibrations = [run["calibration"] for run in runs if run.get("calibration")]
-    found = (overlap_warning(data, each.origin, each.token_ids) for data in calibrations for each in kinds)
+    by_origin: dict[str, list[list[int]]] = {}
+    for each in kinds:
+        by_origin.setdefault(each.origin, []).extend(each.token_ids)
+    found = (overlap_warning(data, origin, ids) for data in calibrations for origin, ids in by_origin.items())
     return [note for note in found if note][:1]
 
 
@@ -158,7 +175,9 @@ def _observer(model: ModelLoader, reference: Source | None, data: ScoredData, de
         modules=_pooling(model.source, reference),
         text=MetricAccumulator(subject.parts),
         images=MetricAccumulator(subject.parts),
-        by_kind={samples.origin: MetricAccumulator(subject.parts) for samples in data.kinds},
+        by_kind={samples.kind: MetricAccumulator(subject.parts) for samples in data.kinds},
+        built_in=MetricAccumulator(subject.parts),
+        passages=Passages(data.tokenizer),
         notes=notes + [note for samples in data.kinds for note in samples.notes],
     )
 
@@ -177,13 +196,11 @@ def score(
     everything, device = [reference, *sources] if reference else sources, resolve_device(options.device)
     has_logits = not any(source.architecture.headless for source in everything)
     data = ScoredData(everything, options, embeds=not has_logits)
-    if options.tasks:
-        from .tasks import load_tasks, run_tasks
-
-        tokenizer = data.tokenizer or load_tokenizer(sources[0])
-        tasks = load_tasks(options, options.part(HubOptions))
-        data.files |= checksums_of([*filter(Path.is_file, map(local_path, as_tuple(options.tasks))), *tasks.files])
-    suspect = check_plausible(reference) if reference else []
+    in_float = ModelLoader.in_float(reference) if reference else None
+    for loader in filter(None, [in_float, *models] if options.tasks or options.answers else ()):
+        loader.check_whole_fits(device, _asking(options))
+    questions = Questions(data, everything, options)
+    for_all = questions.notes + (check_plausible(reference) if reference else [])
 
     observed = [_observer(model, reference, data, device) for model in models]
     runner, every_pass = Runner(reference, device, CAPPED) if reference else None, passes(data.kinds)
@@ -192,11 +209,15 @@ def score(
         for batches in track(every_pass, "Evaluating", unit="step", show=len(every_pass) > 1):
             _observe(observed, runner, batches, store=store, has_logits=has_logits)
 
-    theirs: dict[str, Outcome] = {}
-    if options.tasks:
-        theirs = run_tasks(tasks, ModelLoader.in_float(reference), tokenizer, device) if reference else {}
-        for each, model in zip(observed, models, strict=True):
-            each.tasks = run_tasks(tasks, model, tokenizer, device)
-    for each in observed:
-        each.notes += suspect
-    return [(_scores(each, data.kinds, theirs), each) for each in observed], data.files
+    their_tasks, their_replies = questions.ask(in_float, device) if in_float else ({}, [])
+    results = []
+    for each, model in zip(observed, models, strict=True):
+        each.tasks, replies = questions.ask(model, device)
+        each.notes += for_all
+        scores = _scores(each, data.kinds, their_tasks)
+        if replies:
+            each.answers = ComparedAnswers(questions.prompts, replies, their_replies)
+            scores["answers"] = each.answers.measures(data.tokenizer, questions.new_tokens)
+            each.notes += each.answers.notes()
+        results.append((scores, each))
+    return results, data.files | questions.files

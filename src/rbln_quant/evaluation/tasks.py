@@ -1,7 +1,6 @@
 """Accuracy on tasks of lm-evaluation-harness, with the simulated model as its language model."""
 
 import copy
-import gc
 import glob
 import importlib
 import logging
@@ -23,15 +22,15 @@ import torch
 from jinja2 import StrictUndefined
 from jinja2.sandbox import SandboxedEnvironment
 
-from ..data.tokenizer import added_tokens, opening
+from ..data.prompts import thinking_settings, thought_end
+from ..data.tokenizer import added_tokens, generation_settings, opening
 from ..declaration import as_tuple
 from ..errors import RblnQuantError, some
 from ..formats.files import local_path
 from ..options.groups import HubOptions
-from ..options.scoring import TaskOptions
+from ..options.scoring import ScoringOptions
 from ..progress import log, track
 from ..results import Settings
-from ..runtime.attention import IMPLEMENTATION
 from ..runtime.loading import ModelLoader
 from . import task_files
 
@@ -123,8 +122,11 @@ class _Part:
 @dataclass(frozen=True)
 class Tasks:
     parts: dict[str, list[_Part]]  # by the name that is reported; a group has several
-    limit: int | None  # of questions in each part
-    hub: HubOptions
+    options: ScoringOptions
+
+    @property
+    def generates(self) -> bool:
+        return any(part.task.OUTPUT_TYPE == _GENERATION for parts in self.parts.values() for part in parts)
 
     @property
     def files(self) -> list[Path]:
@@ -187,10 +189,10 @@ def _reported(loaded: Any, limit: int | None) -> Iterator[tuple[str, list[_Part]
     yield from ((name, [_part(task, limit)]) for name, task in left.items())
 
 
-def load_tasks(options: TaskOptions, hub: HubOptions) -> Tasks:
+def load_tasks(options: ScoringOptions) -> Tasks:
     """Fetch the data and write every prompt, so that whatever is wrong with a task shows before the long work."""
     require_harness()
-    parts: dict[str, list[_Part]] = {}
+    parts, hub = dict[str, list[_Part]](), options.part(HubOptions)
     way_out = "Check its definition, and that its data is on this machine or can be downloaded."
     for given in as_tuple(options.tasks):
         log.info("Loading the task %s.", given)
@@ -202,19 +204,39 @@ def load_tasks(options: TaskOptions, hub: HubOptions) -> Tasks:
             if name in parts:
                 raise RblnQuantError(f"--tasks has two tasks named {name}. Drop or rename one.")
             parts[name] = its_parts
-    return Tasks(parts, options.task_samples, hub)
+    return Tasks(parts, options)
 
 
-def _answers(part: _Part, model: Any, tokenizer: Any, *, context: int, limit: int | None) -> list[Settings]:
+def _chat_settings(tokenizer: Any, options: ScoringOptions) -> Settings:
+    """For the harness's model. A special token is gone from the decoded text, so it is given by its id."""
+    end = thought_end(tokenizer)
+    return {
+        "think_end_token": tokenizer.get_added_vocab().get(end, end),
+        "chat_template_args": thinking_settings(options),
+    }
+
+
+def _answers(part: _Part, model: Any, tokenizer: Any, *, context: int, options: ScoringOptions) -> list[Settings]:
     """The harness's record of each question, in order."""
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 
     task, size = part.task, _GENERATION_BATCH if part.task.OUTPUT_TYPE == _GENERATION else 1
     task.set_fewshot_seed(SEED)  # so that every model gets the same worked examples
-    answering = HFLM(model, backend="causal", tokenizer=tokenizer, max_length=context, batch_size=size)
+    if options.max_new_tokens and task.OUTPUT_TYPE == _GENERATION:
+        task.set_config("generation_kwargs", {"max_gen_toks": options.max_new_tokens}, update=True)
+    settings = _chat_settings(tokenizer, options) if options.chat else {}
+    answering = HFLM(model, backend="causal", tokenizer=tokenizer, max_length=context, batch_size=size, **settings)
     loaded = {"tasks": {task.task_name: task}, "groups": {}, "group_map": {}}
-    samples = lm_eval.evaluate(answering, loaded, limit=limit, bootstrap_iters=0)["samples"][task.task_name]
+    samples = lm_eval.evaluate(
+        answering,
+        loaded,
+        limit=options.task_samples,
+        bootstrap_iters=0,
+        apply_chat_template=options.chat,
+        fewshot_as_multiturn=options.chat,
+        system_instruction=options.system if options.chat else None,
+    )["samples"][task.task_name]
     kept = [sample for sample in samples if sample["filter"] == (part.filter or samples[0]["filter"])]
     responses = (response for sample in kept for each in sample["resps"] for response in each)
     if any(isinstance(each, tuple) and math.isnan(each[0]) for each in responses):  # the first choice would win
@@ -243,33 +265,28 @@ def _warn_of_long_questions(name: str, answers: list[Settings], tokenizer: Any, 
         log.warning("%s do not fit the model's %d positions with their answers, and lose their start.", share, context)
 
 
-def _run(tasks: Tasks, runnable: ModelLoader, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
-    architecture, model_name = runnable.source.architecture, runnable.source.checkpoint.folder.name
-    # Ours leaves out a soft cap, as the SDK does, and so does transformers' SDPA.
-    attention = "eager" if runnable.scheme is None and architecture.caps_attention else IMPLEMENTATION
-    model, outcomes = runnable.load(attention=attention).to(device), {}
-    model.tie_weights = lambda: None  # the harness calls it, which could replace the head that was loaded
-    for name, parts in tasks.parts.items():
-        way_out, answers = "Check the task's definition, and that the machine has memory to spare.", []
-        for part in track(parts, f"{name} on {model_name}", unit="part"):
-            with contained(tasks.hub), _explaining(f"The task {name} failed on {model_name}", way_out):
-                answers.append(_answers(part, model, tokenizer, context=architecture.context, limit=tasks.limit))
-        _warn_of_long_questions(name, [each for found in answers for each in found], tokenizer, architecture.context)
-        outcomes[name] = _outcome(parts, answers)
-    return outcomes
+def _end_only_at_turns(model: Any, ends: list[int]) -> None:
+    """The harness stops at a task's strings even inside a thought. It cuts the answer at them afterwards anyway."""
+    generate, model.generation_config.eos_token_id = model.generate, ends
+    model.generate = lambda stopping_criteria, **settings: generate(**settings)
 
 
-def run_tasks(tasks: Tasks, model: ModelLoader, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
+def run_tasks(tasks: Tasks, loader: ModelLoader, tokenizer: Any, device: torch.device) -> dict[str, Outcome]:
     """The whole model is in memory for as long as this takes."""
-    architecture, name = model.source.architecture, model.source.checkpoint.folder.name
-    if architecture.headless:
-        raise RblnQuantError(f"{name} is a {architecture.class_name}, with no head to answer questions. Drop --tasks.")
+    context, model_name = loader.source.architecture.context, loader.source.checkpoint.folder.name
+    options, outcomes = tasks.options, {}
     tokenizer = copy.deepcopy(tokenizer)  # it may be given a padding token
     if opening(tokenizer) != added_tokens(tokenizer)[0]:
         tokenizer.add_bos_token = True
-    try:
-        return _run(tasks, model, tokenizer, device)
-    finally:
-        gc.collect()
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+    with loader.whole(device) as model:
+        model.tie_weights = lambda: None  # the harness calls it, which could replace the head that was loaded
+        if options.chat:
+            _end_only_at_turns(model, generation_settings(loader.source, tokenizer)["eos_token_id"])
+        for name, parts in tasks.parts.items():
+            way_out, answers = "Check the task's definition, and that the machine has memory to spare.", []
+            for part in track(parts, f"{name} on {model_name}", unit="part"):
+                with contained(options), _explaining(f"The task {name} failed on {model_name}", way_out):
+                    answers.append(_answers(part, model, tokenizer, context=context, options=options))
+            _warn_of_long_questions(name, [each for found in answers for each in found], tokenizer, context)
+            outcomes[name] = _outcome(parts, answers)
+    return outcomes

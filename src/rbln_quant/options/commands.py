@@ -17,6 +17,7 @@ from .groups import (
     MODEL,
     AdapterOptions,
     CalibrationOptions,
+    ChatOptions,
     DeviceMemoryOption,
     DeviceOption,
     EffortOption,
@@ -110,9 +111,14 @@ class SamplingOptions(SeedOption):
 
 
 @dataclass(frozen=True)
-class GenerateOptions(HubOptions, DeviceOption, SamplingOptions):
+class GenerateOptions(HubOptions, DeviceOption, ChatOptions, SamplingOptions):
     checkpoint: Annotated[PathLike, MODEL]
     prompt: Annotated[str, Option(argument=True)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat_flags and not self.chat:
+            raise UsageError(f"{self.chat_flags[0]} goes through the chat template: add --chat.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +173,9 @@ class PlanOptions(HubOptions):
     num_devices: Annotated[
         int | None,
         Option(
-            "NPUs to share the model.  [default: the fewest that fit]", least=1, aliases=("--tensor-parallel-size",)
+            "NPUs to share the model.  [default: the fewest that fit, in replicas if need be]",
+            least=1,
+            aliases=("--tensor-parallel-size",),
         ),
     ] = None
 

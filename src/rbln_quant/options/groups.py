@@ -1,34 +1,27 @@
 """The options that several commands share."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from ..declaration import Option, Options, as_tuple
+from ..declaration import Option, Options, declared, flag
 from ..errors import UsageError
 from ..quant.formats import FP8, INT8
 from ..sizes import default_memory, parse_size
 from ..targets import DEFAULT_SDK, GROUP_SIZES, LAYOUTS, SDKS
 from ..targets.graph import NPU
 from ..targets.scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
+from .data import BUILTIN, InMemory, data_sources, gather_data
 
 PathLike = str | Path
 
 EFFORTS = ("fast", "balanced", "best")
 OBSERVERS = ("minmax", "percentile", "mse")
 DEFAULT_SEQ_LEN = 512
-BUILTIN = "builtin"  # as --data names the built-in text
 
 MODEL = Option(path="path or name", argument=True, in_recipes=False)
 DATA_COLUMN = Option("The column to read, if not text, messages or input_ids.", metavar="NAME")
-
-
-def data_sources(data: object) -> list[str | None]:
-    """Each one once, with None for the built-in text. A file of that name is ./builtin, or a Path."""
-    given = [each for each in as_tuple(data) if each != ""] or [BUILTIN]
-    return list(dict.fromkeys(None if each == BUILTIN else os.fspath(each) for each in given))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,12 +108,13 @@ class WindowOption(Options):
 @dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(SeedOption, WindowOption):
     data: Annotated[
-        PathLike | Sequence[PathLike] | None,
+        PathLike | Sequence[Any] | InMemory | None,
         Option(
             f".txt, .jsonl, .json, .csv, .parquet, a folder, hf:NAME, or {BUILTIN}. Repeat it to mix several.  "
             f"[default: {BUILTIN}]",
             path="path",
             repeatable=True,
+            gather=gather_data,
         ),
     ] = None
     data_column: Annotated[str | None, DATA_COLUMN] = None
@@ -141,8 +135,23 @@ class CalibrationOptions(SeedOption, WindowOption):
     static: Annotated[bool, Option("Measure int8 input scales even where dynamic ones would run.")] = False
 
     @property
-    def data_sources(self) -> list[str | None]:
+    def data_sources(self) -> list[str | InMemory | None]:
         return data_sources(self.data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions(Options):
+    system: Annotated[str | None, Option("A system message, for prompts that have none.", metavar="TEXT")] = None
+    tools: Annotated[
+        PathLike | list[Any] | None,
+        Option("Tools as OpenAI lists them in JSON, for prompts that have none.", path="path", metavar="FILE"),
+    ] = None
+    thinking: Annotated[bool | None, Option("The chat template's thinking switch.  [default: the template's]")] = None
+
+    @property
+    def chat_flags(self) -> list[str]:
+        """Those that were given."""
+        return [flag(name) for name in declared(ChatOptions) if getattr(self, name) is not None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,9 @@ def _evaluation_fault(evaluation: Evaluation) -> str | None:
 def _unknown_name(comparison: Comparison, names: list[str]) -> str | None:
     named = [name for pair in comparison["pairs"] for name in (pair["first"], pair["second"])]
     better = [each["better"] for pair in comparison["pairs"] for each in pair["differences"]]
-    unknown = [name for name in (*named, comparison["best"], *better) if name not in (None, *names)]
+    unknown = [
+        name for name in (*named, comparison["best"], comparison["chosen"], *better) if name not in (None, *names)
+    ]
     return f"{unknown[0]} is not among its candidates" if unknown else None
 
 

@@ -70,9 +70,13 @@ def _dropped(task: Settings) -> bool:
 def upgraded_evaluation(evaluation: Settings) -> Settings:
     added: Settings = dict.fromkeys(("kl_interval", "kl_percentiles", "images", "cosine", "worst_cosine", "min_cosine"))
     added |= dict.fromkeys(("reference_revision", "adapter", "evidence"))
+    added |= dict.fromkeys(("recall", "answers", "max_task_drop", "max_answer_drop"))
+    added |= {"passages": [], "advice": [], "chat": False, "share_text": False}
     added |= {"windows": 0, "by_position": [], "by_kind": {}, "tasks": {}, "notes": []}
     evaluation = _with_sources(_with_records(added | evaluation))
-    evaluation["tasks"] = {name: {"dropped": _dropped(task)} | task for name, task in evaluation["tasks"].items()}
+    evaluation["tasks"] = {
+        name: {"dropped": _dropped(task), "drop_interval": None} | task for name, task in evaluation["tasks"].items()
+    }
     if "failures" in evaluation:
         return evaluation
     limits = [
@@ -91,7 +95,7 @@ def upgraded_comparison(comparison: Settings) -> Settings:
         text = "it did not pass --no-worse"
         candidates[0] |= {"passed": False, "failures": [text]}
         candidates[0]["note_records"] += [NoteRecord(code="no_worse", severity="failure", text=text)]
-    return comparison | {"candidates": candidates}
+    return {"choose": False, "chosen": None} | comparison | {"candidates": candidates}
 
 
 def upgraded(value: Settings, upgrade: Callable[[Settings], Settings]) -> Settings:

@@ -14,7 +14,8 @@ from ..formats.checkpoint import open_model
 from ..formats.describe import describe
 from ..formats.files import local_path
 from ..options.commands import CalibrateOptions, CompileOptions, WriteOptions
-from ..options.groups import BUILTIN, AdapterOptions, HubOptions, JobOptions
+from ..options.data import BUILTIN
+from ..options.groups import AdapterOptions, HubOptions, JobOptions
 from ..options.scoring import ScoringOptions
 from ..planning import CALIBRATE, CONVERT, QUANTIZE, Plan, make_plan
 from ..results import Settings
@@ -47,13 +48,24 @@ def _is_data_name(value: str) -> bool:
 @dataclass(frozen=True)
 class RecipeStep:
     name: str
-    model: str  # the source, or the output of the step before
+    model: str  # the source, or the output of the step before; of several, the first until one is chosen
     arguments: Settings
+    chooses: bool = False  # among the outputs of several [[quantize]] tables
 
     @property
     def others(self) -> tuple[str, ...]:
         """The checkpoints that the model is compared with."""
         return as_tuple(self.arguments.get("checkpoints"))
+
+    @property
+    def own_models(self) -> tuple[str, ...]:
+        """Those that it scores or is given, and that are the recipe's to save in and publish."""
+        return (self.model, *self.others) if self.chooses else (self.model,)
+
+    def at(self, places: Mapping[str, str]) -> "RecipeStep":
+        """With its models where they are for now."""
+        others = {"checkpoints": [places.get(name, name) for name in self.others]} if self.others else {}
+        return replace(self, model=places.get(self.model, self.model), arguments=self.arguments | others)
 
     @property
     def data_files(self) -> list[str]:
@@ -76,7 +88,7 @@ class RecipeStep:
 def _top_level_keys() -> dict[str, Declared]:
     keys = {name: declared(CalibrateOptions)[name] for name in ("source", "revision", *_SHARED)}
     for name, kind in {"version": int, **dict.fromkeys(FUNCTIONS, dict)}.items():
-        keys[name] = Declared(name=name, option=Option(), annotation=kind, default=MISSING)
+        keys[name] = Declared(name=name, option=Option(repeatable=name == "quantize"), annotation=kind, default=MISSING)
     return keys
 
 
@@ -138,49 +150,76 @@ def _read_top_level(path: Path) -> Settings:
     return top
 
 
+def _step(name: str, table: Settings, top: Settings, earlier: list[RecipeStep], *, path: Path) -> RecipeStep:
+    """`earlier` are the steps that write, and whose outputs are there before this one."""
+    model = earlier[-1].arguments["output"] if earlier else top["source"]
+    fields, where = declared(OPTIONS_OF[FUNCTIONS[name]]), f"{path} [{name}]"
+    keys = {key: field for key, field in fields.items() if field.option.in_recipes}
+    arguments = {key: top[key] for key in _SHARED if key in top and key in keys}
+    if top.get("revision") and not earlier and "revision" in fields:
+        arguments["revision"] = top["revision"]
+    if name in PRESETS and "compile" in top:
+        arguments["layout"] = DEFAULT_LAYOUT
+    if name in SCORING:
+        arguments["save"] = model != top["source"]
+        if "reference" not in table:
+            arguments |= {"reference": top["source"], "reference_revision": top.get("revision")}
+            for step in earlier:  # the source is the reference only with its adapter
+                names = step.arguments.keys() & declared(AdapterOptions).keys()
+                arguments |= {key: step.arguments[key] for key in sorted(names)}
+    arguments |= _checked(table, keys, where=where, base=path.parent)
+    if missing := [key for key, field in keys.items() if field.required and key not in arguments]:
+        raise RblnQuantError(f"{where} needs {missing[0]}.")
+    return RecipeStep(name, model, arguments)
+
+
+def _choosing_step(top: Settings, candidates: list[RecipeStep], *, path: Path) -> RecipeStep:
+    """[evaluate] and [compare] are one step, since the choice must know every gate."""
+    outputs, tables = [step.arguments["output"] for step in candidates], [top.get(name, {}) for name in SCORING]
+    if differing := [key for key, value in tables[0].items() if tables[1].get(key, value) != value]:
+        raise RblnQuantError(f"{path}: [evaluate] and [compare] give {differing[0]} different values. Keep one.")
+    if "calibrate" in top:
+        raise RblnQuantError(f"{path} has [calibrate] after several [[quantize]]. Move its keys into them.")
+    if len({step.arguments.get("adapter") for step in candidates}) > 1:
+        raise RblnQuantError(f"{path}: the [[quantize]] tables need the same adapter, to have the same reference.")
+    step = _step(
+        "compare", {"checkpoints": [], "choose": True, **tables[0], **tables[1]}, top, candidates[:1], path=path
+    )
+    if not step.arguments["choose"] or not set(step.others) <= set(outputs):
+        raise RblnQuantError(
+            f"{path} [compare] chooses among the [[quantize]] tables. Drop `checkpoints` and `choose`."
+        )
+    return replace(step, arguments=step.arguments | {"checkpoints": outputs[1:]}, chooses=True)
+
+
 def read_recipe(path: Path) -> list[RecipeStep]:
     """Relative paths in the file start from the file's folder."""
     top = _read_top_level(path)
     steps: list[RecipeStep] = []
-    model, revision = top["source"], top.get("revision")
-    for name, function in FUNCTIONS.items():
-        if name not in top:
+    for name in (name for name in FUNCTIONS if name in top):
+        if name in SCORING and any(step.chooses for step in steps):
             continue
-        fields, where = declared(OPTIONS_OF[function]), f"{path} [{name}]"
-        keys = {key: field for key, field in fields.items() if field.option.in_recipes}
-        arguments = {key: top[key] for key in _SHARED if key in top and key in keys}
-        if revision and "revision" in fields:
-            arguments["revision"] = revision
-        if name in PRESETS and "compile" in top:
-            arguments["layout"] = DEFAULT_LAYOUT
-        if name in SCORING:
-            arguments["save"] = model != top["source"]
-            if "reference" not in top[name]:
-                arguments |= {"reference": top["source"], "reference_revision": top.get("revision")}
-                for earlier in steps:  # the source is the reference only with its adapter
-                    names = earlier.arguments.keys() & declared(AdapterOptions).keys()
-                    arguments |= {key: earlier.arguments[key] for key in sorted(names)}
-        arguments |= _checked(top[name], keys, where=where, base=path.parent)
-        if missing := [key for key, field in keys.items() if field.required and key not in arguments]:
-            raise RblnQuantError(f"{where} needs {missing[0]}.")
-        steps.append(RecipeStep(name, model, arguments))
-        if name in PRESETS:
-            model, revision = arguments["output"], None
+        earlier = [step for step in steps if step.name in PRESETS]
+        added = [_step(name, table, top, earlier, path=path) for table in as_tuple(top[name])]
+        steps += added if len(added) < 2 else [*added, _choosing_step(top, added, path=path)]
     _validate(steps, path)
     return steps
 
 
 def _validate(steps: list[RecipeStep], path: Path) -> None:
-    """Everything that can be known from the recipe and the source's headers."""
+    """Everything that can be known from the recipe and the source's headers, whichever candidate is chosen."""
     outputs = [Path(step.arguments["output"]).resolve() for step in steps if "output" in step.arguments]
     if len(set(outputs)) < len(outputs):
         raise RblnQuantError(f"{path}: two steps have the same output. Give each its own.")
-    plan = None
-    for step in steps:
-        try:
-            plan = _validate_step(step, plan)
-        except RblnQuantError as error:
-            raise RblnQuantError(f"{path} [{step.name}]: {error}") from None
+    candidates = [step for step in steps if step.name == "quantize"]
+    for candidate in candidates or steps[:1]:
+        plan = None
+        for step in (step for step in steps if step is candidate or step not in candidates):
+            try:
+                plan = _validate_step(step, plan)
+            except RblnQuantError as error:
+                which = f" for {candidate.arguments['output']}" if len(candidates) > 1 and not step.chooses else ""
+                raise RblnQuantError(f"{path} [{step.name}]{which}: {error}") from None
 
 
 def _validate_step(step: RecipeStep, plan: Plan | None) -> Plan | None:
@@ -199,7 +238,9 @@ def _validate_step(step: RecipeStep, plan: Plan | None) -> Plan | None:
         )
     if isinstance(options, ScoringOptions) and options.reference:
         open_model(options.reference, replace(options.part(ScoringOptions), revision=options.reference_revision))
-    for other in step.others:
+    if step.name == "compare" and step.arguments.get("choose") and not step.chooses:
+        raise RblnQuantError("a recipe chooses only among its own models. List them as [[quantize]] tables.")
+    for other in () if step.chooses else step.others:
         describe(open_model(other, options.part(HubOptions)))
     if isinstance(options, CompileOptions) and plan:
         target = plan.output.target

@@ -1,6 +1,7 @@
 """Whether a step's earlier result still holds."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -42,17 +43,20 @@ def _model_files(folder: Folder) -> list[str]:
     return [*settings_files(folder), CARD, *(file for file in folder.files if file.endswith(".safetensors"))]
 
 
-def fingerprint(step: RecipeStep, place: str) -> str:
-    """Of a step's inputs, with its model at `place`."""
-    arguments = step.arguments
+def fingerprint(step: RecipeStep, places: Mapping[str, str]) -> str:
+    """Of a step's inputs, with its models at `places` if they are not yet at their own."""
+    arguments, place = step.arguments, step.at(places).model
     models = {
         place: "revision",
         arguments.get("reference"): "reference_revision",
         arguments.get("adapter"): "adapter_revision",
     }
     inputs = [_model_state(name, arguments.get(key), step) for name, key in models.items() if name]
-    inputs += [_model_state(other, None, step) for other in step.others]
-    files = [*step.data_files, *as_tuple(arguments.get("comparison")), *as_tuple(arguments.get("tasks"))]
+    inputs += [_model_state(other, None, step) for other in step.at(places).others]
+    files = [
+        *step.data_files,
+        *(file for key in ("comparison", "tasks", "tools") for file in as_tuple(arguments.get(key))),
+    ]
     if step.name in ("report", "compile"):
         files += [Path(place, file) for file in SAVED_RESULTS]
     return digest([__version__, arguments, inputs, [_file_stamps(Path(file)) for file in files]])
@@ -102,5 +106,7 @@ def holds(step: RecipeStep, result: Settings, place: str) -> bool:
     manifest = local_manifest(Path(place))
     saved = read_saved(Folder(Path(place), place), manifest) if manifest else Saved()
     own = result["candidates"][0] if step.name == "compare" else result
+    if step.chooses:
+        own = next((each for each in result["candidates"] if each["checkpoint"] == place), own)
     is_saved = saved.comparison == result if step.name == "compare" else saved.evaluation is not None
     return is_saved and not change_since(own["evidence"], identity_of(Folder(Path(place), place)))

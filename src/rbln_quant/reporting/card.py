@@ -19,7 +19,7 @@ from ..targets import FROM_MODEL
 from ..targets.scheme import QuantizationConfig
 from . import history
 from .public import public_evaluation, public_manifest
-from .summaries import error_references
+from .summaries import answer_rows, error_references, with_interval, worst_kind
 from .usage import needs_calibration, next_commands, serve_command
 from .verdict import judge
 
@@ -68,6 +68,12 @@ def _quality(manifest: Manifest, saved: Saved) -> Iterator[str]:
     if images := evaluation["images"]:
         yield f"On {images['tokens']} tokens of answers about images:"
         yield _figures(images, {})
+    if worst_kind(evaluation):
+        yield _table(
+            ["Kind of text", "KL"], *([kind, with_interval(each)] for kind, each in evaluation["by_kind"].items())
+        )
+    if answers := evaluation["answers"]:
+        yield _table([f"Of {answers['prompts']} answers", "This model", "Reference"], *answer_rows(answers))
     if evaluation["tasks"]:
         rows = [
             [

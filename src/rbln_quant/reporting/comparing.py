@@ -1,10 +1,11 @@
 """What a comparison comes to, in words and as a table."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from ..results import Candidate, Comparison, Difference, Pair
 from ..sizes import format_size
-from .summaries import next_lines, scheme_of, with_interval, with_stderr
+from .summaries import advised, next_lines, scheme_of, with_interval, with_stderr, worst_kind
 from .usage import argument, command
 
 _MEASURES = {"kl": "KL", "image_kl": "KL on answers about images", "cosine": "the cosine"}
@@ -54,8 +55,39 @@ def verdict(candidates: Sequence[Candidate], pairs: Sequence[Pair]) -> str:
     return " ".join(sentences)
 
 
-def gate_failures(candidates: Sequence[Candidate]) -> list[str]:
-    return [f"{each['checkpoint']}: {failure}" for each in candidates for failure in each["failures"]]
+def smallest_passing(candidates: Sequence[Candidate], *, must_run: bool) -> str | None:
+    """By its weights on the devices. Among equals, the one on fewer devices, and then the closer."""
+    passing = [each for each in candidates if each["passed"] and (each["num_devices"] or not must_run)]
+    passing.sort(
+        key=lambda each: (each["weights"], each["num_devices"] or math.inf, each["kl"] or -(each["cosine"] or 0))
+    )
+    return passing[0]["checkpoint"] if passing else None
+
+
+def _objections(candidate: Candidate) -> list[str]:
+    return candidate["failures"] or [f"it does not run on {candidate['npu']} at this length and batch size"]
+
+
+def comparison_failures(candidates: Sequence[Candidate], *, choose: bool, chosen: str | None) -> list[str]:
+    if chosen:
+        return []
+    found = {each["checkpoint"]: _objections(each) if choose else each["failures"] for each in candidates}
+    return [f"{name}: {failure}" for name, failures in found.items() for failure in failures]
+
+
+def choice(comparison: Comparison) -> list[str]:
+    """Which one was chosen, and why no smaller one was."""
+    candidates, name = comparison["candidates"], comparison["chosen"]
+    if name is None:
+        return ["No candidate passes every gate."] if comparison["choose"] else []
+    chosen = next(each for each in candidates if each["checkpoint"] == name)
+    lines = [f"{name} is chosen: at {format_size(chosen['weights'])}, it is the smallest that passes every gate."]
+    for each in sorted(candidates, key=lambda each: each["weights"]):
+        if each["weights"] < chosen["weights"] or not each["passed"]:
+            first, *more = _objections(each)
+            rest = f", and {len(more)} more" if more else ""
+            lines.append(f"{each['checkpoint']} ({format_size(each['weights'])}) fails: {first}{rest}.")
+    return lines
 
 
 def _cells(candidate: Candidate) -> dict[str, str]:
@@ -65,6 +97,10 @@ def _cells(candidate: Candidate) -> dict[str, str]:
         cells["cosine"] = f"{candidate['cosine']:.5f}"
     if candidate["kl"] is not None:
         cells |= {"KL (95% interval)": with_interval(candidate), "top-1": f"{candidate['top1']:.1%}"}
+    if kind := worst_kind(candidate):
+        cells["worst kind"] = f"{candidate['by_kind'][kind]['kl']:.5f} ({kind})"
+    if answers := candidate["answers"]:
+        cells |= {"end": f"{answers['finished']:.0%}", "loop": f"{answers['looped']:.0%}"}
     if candidate["images"]:
         cells["KL on images"] = with_interval(candidate["images"])
     cells |= {name: with_stderr(task["accuracy"], task["stderr"]) for name, task in candidate["tasks"].items()}
@@ -98,9 +134,15 @@ def compared(result: Comparison) -> Iterator[str]:
     )
     yield ""
     yield from (_sentence(pair, difference) for pair in result["pairs"] for difference in pair["differences"])
+    for each in candidates if result["chosen"] is None else ():
+        yield from advised(each, f"For {each['checkpoint']}, this would help:")
+    if lines := choice(result):
+        yield from ["", *lines]
     saved = [each["checkpoint"] for each in candidates if each["saved"]]
     if saved:
-        chosen = result["best"] if result["best"] in saved else saved[0]
+        chosen = next(name for name in (result["chosen"], result["best"], saved[0]) if name and name in saved)
         yield from next_lines(command("report", argument(chosen), "-o", "report.html"))
     else:
-        yield from next_lines(command("generate", argument(result["best"] or first["checkpoint"]), "Hello"))
+        yield from next_lines(
+            command("generate", argument(result["chosen"] or result["best"] or first["checkpoint"]), "Hello")
+        )

@@ -18,9 +18,9 @@ from ..sizes import format_size
 from ..targets.scheme import QuantizationConfig
 from . import history
 from .charts import error_map, range_charts, size_against_kl
-from .comparing import beaten_by
+from .comparing import beaten_by, choice
 from .hardware import Fit, speed_words, unverified
-from .summaries import error_references
+from .summaries import answer_rows, error_references, gates_of, worst_kind
 from .usage import argument, command, next_commands
 from .verdict import Verdict
 
@@ -60,6 +60,11 @@ def _figure(value: float, digits: int = 4) -> str:
     return f"{value:.{min(max(digits - 1 - math.floor(math.log10(abs(value))), 0), 7)}f}"
 
 
+def _token(text: str) -> str:
+    """With its white space to be seen."""
+    return "part of a character" if not text or "\N{REPLACEMENT CHARACTER}" in text else repr(text)
+
+
 def _costliest_layers(evaluation: Evaluation | None) -> list[dict[str, float]]:
     """Those across which the hidden state's error grows most."""
     layers = evaluation["layers"] if evaluation else []
@@ -94,6 +99,7 @@ def _template() -> "Template":
         "share": "{:.1%}".format,
         "count": "{:,}".format,
         "figure": _figure,
+        "token": _token,
         "scheme": lambda settings: str(QuantizationConfig.from_dict(settings)) if settings else "float",
     }
     return environment.get_template("page.html")
@@ -113,6 +119,10 @@ def render(page: Page) -> str:
     html = _template().render(
         **vars(page),
         history=history,
+        gates=gates_of(page.evaluation) if page.evaluation else [],
+        choice=choice(page.comparison) if page.comparison else [],
+        answer_rows=answer_rows,
+        worst_kind=worst_kind,
         runs=history.runs_of(manifest),
         unverified=list(unverified(manifest, page.architecture)),
         labels=labels,

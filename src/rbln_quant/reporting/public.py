@@ -6,8 +6,20 @@ from typing import Any, TypeVar, cast
 from ..formats.files import local_path
 from ..formats.repository import is_hub_id
 from ..notes import noted, shared_notes, texts
-from ..results import BUILT_IN, MIXED_WITH, Candidate, Comparison, DataRecord, Evaluation, Manifest, Noted, Origin, Pair
-from .comparing import gate_failures, verdict
+from ..results import (
+    BUILT_IN,
+    BUILT_IN_KINDS,
+    MIXED_WITH,
+    Candidate,
+    Comparison,
+    DataRecord,
+    Evaluation,
+    Manifest,
+    Noted,
+    Origin,
+    Pair,
+)
+from .comparing import comparison_failures, verdict
 
 E = TypeVar("E", bound=Evaluation)
 
@@ -46,15 +58,35 @@ def public_manifest(manifest: Manifest) -> Manifest:
     return _run(manifest) | {"history": list(map(_run, manifest["history"]))}
 
 
+def without_own_text(evaluation: E) -> E:
+    """As it is saved: it quotes the user's data only if that was asked for."""
+    if evaluation["share_text"]:
+        return evaluation
+    answers = evaluation["answers"]
+    changes = {
+        "passages": [passage for passage in evaluation["passages"] if passage["built_in"]],
+        "answers": answers and {**answers, "examples": [pair for pair in answers["examples"] if pair["built_in"]]},
+    }
+    return cast(E, {**evaluation, **changes})
+
+
+def comparison_without_own_text(comparison: Comparison) -> Comparison:
+    return {**comparison, "candidates": list(map(without_own_text, comparison["candidates"]))}
+
+
 def public_evaluation(evaluation: E) -> E:
-    reference, kinds = evaluation["reference"], enumerate(evaluation["by_kind"].items(), 1)
+    evaluation, reference = without_own_text(evaluation), evaluation["reference"]
+    own = [kind for kind in evaluation["by_kind"] if kind not in BUILT_IN_KINDS]
+    names = {kind: f"text {number}" for number, kind in enumerate(own, 1)}
     changes = {
         **_notes(evaluation),
         "failures": texts(shared_notes(evaluation), "failure"),
         "reference": reference if evaluation["reference_revision"] else reference and LOCAL_MODEL,
         "adapter": evaluation["adapter"] and "an adapter",
         **_data(evaluation),
-        "by_kind": {kind if kind == BUILT_IN else f"text {number}": measures for number, (kind, measures) in kinds},
+        "by_kind": {names.get(kind, kind): measures for kind, measures in evaluation["by_kind"].items()},
+        "passages": [{**each, "kind": names.get(each["kind"], each["kind"])} for each in evaluation["passages"]],
+        "advice": texts(shared_notes(evaluation), "advice"),
         "evidence": None,
     }
     return cast(E, {**evaluation, **changes})
@@ -81,6 +113,7 @@ def public_comparison(comparison: Comparison) -> Comparison:
         }
         for pair in comparison["pairs"]
     ]
+    chosen = names.get(comparison["chosen"] or "")
     return {
         **comparison,
         "reference": candidates[0]["reference"] or LOCAL_MODEL,
@@ -89,6 +122,7 @@ def public_comparison(comparison: Comparison) -> Comparison:
         "pairs": pairs,
         "best": names.get(comparison["best"] or ""),
         "verdict": verdict(candidates, pairs),
-        "failures": gate_failures(candidates),
+        "chosen": chosen,
+        "failures": comparison_failures(candidates, choose=comparison["choose"], chosen=chosen),
         "notes": [f"{each['checkpoint']}: {note}" for each in candidates for note in each["notes"]],
     }

@@ -5,7 +5,11 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..declaration import flag
 from ..results import (
+    GATES,
+    RECALL,
+    Answers,
     Compilation,
     Evaluation,
     Generation,
@@ -142,6 +146,59 @@ def _tasks(result: Evaluation) -> Iterator[str]:
         yield row("task", figures)
 
 
+def worst_kind(result: Evaluation) -> str | None:
+    """None unless there are several to tell apart."""
+    kls = {kind: measures["kl"] for kind, measures in result["by_kind"].items() if measures["kl"] is not None}
+    return max(kls, key=kls.__getitem__) if len(kls) > 1 else None
+
+
+def gates_of(result: Mapping[str, Any]) -> list[str]:
+    return [f"{flag(name)} {result[name]}" for name in GATES if result[name] is not None]
+
+
+def answer_rows(answers: Answers) -> list[tuple[str, str, str]]:
+    """Each measure that was taken, with the model's figure and the reference's."""
+    figures = [
+        ("end", "{:.0%}", answers["finished"], answers["reference_finished"]),
+        ("loop", "{:.0%}", answers["looped"], answers["reference_looped"]),
+        ("tokens, on average", "{:.0f}", answers["length"], answers["reference_length"]),
+        ("tool call parses", "{:.0%}", answers["tool_calls_parsed"], answers["reference_tool_calls_parsed"]),
+        ("tool call is the reference's", "{:.0%}", answers["tool_calls_matched"], None),
+        ("same as the reference's", "{:.0%}", answers["identical"], None),
+        ("tokens before they part, median", "{:.0f}", answers["first_difference"], None),
+    ]
+    return [
+        (label, form.format(ours), "" if theirs is None else form.format(theirs))
+        for label, form, ours, theirs in figures
+        if ours is not None
+    ]
+
+
+def _recall_and_answers(result: Evaluation) -> Iterator[str]:
+    if recall := result["recall"]:
+        figures = f"{recall['recalled']:.0%} of {recall['facts']} facts, across {recall['length']} tokens"
+        if recall["reference_recalled"] is not None:
+            figures += f"; the reference has {recall['reference_recalled']:.0%}"
+        if cost := (result["by_kind"][RECALL]["kl_by_source"] or {}).get("kv_cache"):
+            figures += f"; the KV cache adds KL {cost:.5f}"
+        yield row("recall", figures)
+    if answers := result["answers"]:
+        yield row("answers", f"{answers['prompts']}, of up to {answers['max_new_tokens']} tokens")
+        for label, ours, theirs in answer_rows(answers):
+            yield row("", f"{label}: {ours}; the reference has {theirs}" if theirs else f"{label}: {ours}")
+    for passage in [each for each in result["passages"] if each["built_in"] or result["share_text"]][:1]:
+        ours, theirs = (
+            f"{said[0]['text']!r} ({said[0]['probability']:.0%})"
+            for said in (passage["candidate"], passage["reference"])
+        )
+        yield row("moved most", f"after {passage['context'][-40:]!r} it says {ours}, and the reference {theirs}")
+
+
+def advised(result: Evaluation, title: str) -> Iterator[str]:
+    if result["advice"]:
+        yield from ["", title, *(f"  - {line}" for line in result["advice"])]
+
+
 def evaluated(result: Evaluation) -> Iterator[str]:
     yield f"{result['checkpoint']}: {scheme_of(result['quantization'])}, simulated on {result['tokens']} tokens"
     if result["perplexity"] is not None:
@@ -166,18 +223,19 @@ def evaluated(result: Evaluation) -> Iterator[str]:
         for kind, measures in result["by_kind"].items():
             kl = "" if measures["kl"] is None else f"KL {with_interval(measures)}, "
             yield row("of which", f"{kind}: {kl}perplexity {measures['perplexity']:.3f}")
+    yield from _recall_and_answers(result)
     yield from _tasks(result)
     if layers := result["layers"]:
         errors = [0.0] + [layer["error"] for layer in layers]
         growth = sorted(range(len(layers)), key=lambda i: errors[i] - errors[i + 1])[:3]
         yield row("grows most", ", ".join(f"layer {i} ({errors[i]:.1%} -> {errors[i + 1]:.1%})" for i in growth))
-    limits = {"--max-kl": result["max_kl"], "--min-cosine": result["min_cosine"]}
-    if gates := [f"{name} {limit}" for name, limit in limits.items() if limit is not None]:
+    if gates := gates_of(result):
         yield row("gate", f"{'passed' if result['passed'] else 'FAILED'} ({', '.join(gates)})")
     folder = argument(result["checkpoint"])
     page = [command("report", folder, "-o", "report.html")] if result["saved"] else []
     if not result["passed"]:
-        yield from next_lines(command("quantize", "--help") + "    # more bits, more --effort or better --data")
+        yield from advised(result, "This would help:")
+        yield from next_lines(*page, command("quantize", "--help"))
     elif result["npu"]:
         yield from next_lines(*page, compile_command(folder, result["npu"], "--dry-run"))
     elif result["perplexity"] is None:
@@ -238,7 +296,13 @@ _ROW = "{:<2}{:<14}{:<14}{:<7}{:>8}{:>11}{:>11}{:>6}{:>15}"
 
 def _figures(placement: Placement) -> list[object]:
     sizes = [format_size(placement["weights"]), format_size(placement["kv_cache"])]
-    return [placement["num_devices"], *sizes, "yes" if placement["fits"] else "no", placement["max_batch_size"]]
+    devices, replicas = placement["num_devices"], placement["replicas"]
+    return [
+        devices if replicas == 1 else f"{replicas} x {devices}",
+        *sizes,
+        "yes" if placement["fits"] else "no",
+        placement["max_batch_size"],
+    ]
 
 
 def _scheme(choice: SchemeCandidate) -> list[str]:
@@ -265,6 +329,8 @@ def planned(result: SizingResult) -> Iterator[str]:
     for choice in result["candidates"]:
         yield _ROW.format("*" if choice == recommended else "", *_scheme(choice), *_figures(choice))
     yield ""
+    if any(each and each["replicas"] > 1 for each in (result["unquantized"], *result["candidates"])):
+        yield "N x D is N replicas on D devices each. The largest batch is that of one replica."
     for refusal in result["not_offered"]:
         yield from _wrapped(f"Not offered: {refusal}")
     yield from _wrapped(f"* Recommended: {result['reason']}" if recommended else result["reason"])

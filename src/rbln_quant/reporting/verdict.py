@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from ..notes import shared_notes, texts
 from ..output.saved import Saved
-from ..results import COSINE_LIMITS, KL_LIMITS, Evaluation, Manifest, Measures
+from ..results import BUILT_IN_KINDS, COSINE_LIMITS, KL_LIMITS, Evaluation, Manifest, Measures
 from . import history
+from .summaries import worst_kind
 
 _TONES = ("good", "fair", "poor")
 _GRADES = ("close to the reference", "a noticeable loss", "a large loss")
@@ -41,7 +42,7 @@ def _scored(evaluation: Evaluation) -> list[Measures]:
 
 
 def _graded(evaluation: Evaluation) -> tuple[int, str, str] | None:
-    """The grade, in words too, and the figures behind it. The worse of text and images counts."""
+    """The grade, in words too, and the figures behind it. The worst kind of text counts, and images."""
     if (cosine := evaluation["cosine"]) is not None:
         grade = sum(cosine < limit for limit in COSINE_LIMITS)
         return grade, _GRADES[grade], f"cosine {cosine:.4f} to its embeddings."
@@ -53,6 +54,11 @@ def _graded(evaluation: Evaluation) -> tuple[int, str, str] | None:
     if (worst, best) != _grades(text):
         words += " on answers about images"
     figures = f"{_kl_words(text)}, {text['top1']:.1%} top-1 agreement."
+    if kind := worst_kind(evaluation):
+        measures, name = evaluation["by_kind"][kind], kind if kind in BUILT_IN_KINDS else "one kind of text"
+        figures += f" At worst, on {name}, {_kl_words(measures)}."
+        if (grade := sum((measures["kl"] or 0) > limit for limit in KL_LIMITS)) > worst:
+            worst, words = grade, f"{_GRADES[grade]} on {name}"
     return worst, words, figures + "".join(f" On answers about images, {_kl_words(each)}." for each in images)
 
 
@@ -76,10 +82,14 @@ def _evaluation_warnings(manifest: Manifest, evaluation: Evaluation) -> Iterator
         original = history.original_of(manifest)
         if "adapter" in original and history.is_named(original, evaluation["reference"]):
             yield "The reference lacks the adapter that this model has merged in. Evaluate with --adapter."
-    highs = [measures["kl_interval"][1] for measures in _scored(evaluation) if measures["kl_interval"]]
+    gated = [*_scored(evaluation), *evaluation["by_kind"].values()]
+    highs = [measures["kl_interval"][1] for measures in gated if measures["kl_interval"]]
     if evaluation["passed"] and (limit := evaluation["max_kl"]) is not None and max(highs, default=0) > limit:
         yield f"It passed --max-kl {limit}, but the interval reaches past that. More --samples would settle it."
     for name, task in evaluation["tasks"].items():
+        most, interval = evaluation["max_task_drop"], task["drop_interval"]
+        if evaluation["passed"] and most is not None and interval and 100 * interval[1] > most:
+            yield f"It passed --max-task-drop {most}, but the interval on {name} reaches past that: ask more questions."
         if task["dropped"]:
             yield (
                 f"On {name} it scores {task['accuracy']:.1%} against the reference's "

@@ -1,9 +1,13 @@
 """A checkpoint as the model that the NPU would run."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from ..errors import RblnQuantError
 from ..formats.checkpoint import Checkpoint
@@ -16,10 +20,12 @@ from ..output.manifest import read_manifest
 from ..output.turn_ends import stored_generation_settings
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
+from ..sizes import format_size, process_memory
 from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
 from ..targets.scheme import QuantizationConfig
 from .attention import IMPLEMENTATION
 from .block import Block, read_final_norm, read_float_block, read_planned_block, read_written_block
+from .device import usable_memory
 from .experts import Experts
 from .model import check_outer_tensors, empty_model, fill_block, fill_outer, set_head, set_weight
 from .weights import table_reader
@@ -95,6 +101,33 @@ class ModelLoader:
         block = self.read_block(index)
         block.round()
         return block
+
+    def check_whole_fits(self, device: torch.device, flag: str) -> None:
+        """`flag` is what needs the whole model in memory."""
+        architecture, name = self.source.architecture, self.source.checkpoint.folder.name
+        needed = 4 * architecture.vocabulary * architecture.hidden
+        for block in architecture.blocks[: architecture.layers]:
+            for linear_name, linear in block.linears.items():
+                stored = self.scheme or linear_name in block.routed  # as codes, or as the checkpoint has it
+                needed += math.prod(linear.shape) * (1 if stored else 4)
+        available = min(process_memory(), usable_memory(device) or math.inf)
+        if needed > available:
+            raise RblnQuantError(
+                f"{flag} holds all of {name} in memory, which takes at least {format_size(needed)}, and there are "
+                f"{format_size(available)}. Use a larger machine, or drop {flag}: KL is scored a layer at a time."
+            )
+
+    @contextmanager
+    def whole(self, device: torch.device) -> Iterator[Any]:
+        """The model to score. Our attention leaves out a soft cap, as the SDK does, and so does transformers' SDPA."""
+        is_capped = self.scheme is None and self.source.architecture.caps_attention
+        model = self.load(attention="eager" if is_capped else IMPLEMENTATION).to(device)
+        try:
+            yield model
+        finally:
+            model.to("meta")  # whoever still refers to it
+            if device.type == "cuda":
+                torch.cuda.empty_cache()
 
     def load(self, layers: int | None = None, attention: str = IMPLEMENTATION) -> Any:
         """The whole model in memory, or its first `layers` blocks."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..data.chats import Chat, UnusableChat, rendered
 from ..data.processor import prompt_with_images
+from ..data.prompts import Prompter, asking
 from ..data.tokenizer import generation_settings, load_tokenizer, opened, opening
 from ..declaration import as_tuple
 from ..errors import RblnQuantError
@@ -21,30 +21,24 @@ from ..targets.npus import CHUNK_MULTIPLE
 from .simulator import Simulator
 
 
-def _prompt_ids(tokenizer: Any, options: GenerateOptions) -> list[int]:
-    prompt = options.prompt
-    if options.chat:
-        if not tokenizer.chat_template:
-            raise RblnQuantError(f"{options.checkpoint} has no chat template: drop --chat.")
-        try:
-            prompt = rendered(Chat([{"role": "user", "content": prompt}]), tokenizer, prompting=True)
-        except UnusableChat as error:
-            raise RblnQuantError(f"The prompt cannot be sent to {options.checkpoint}: {error}. Drop --chat.") from None
-    ids = opened(tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids, opening(tokenizer))
-    if not ids:
-        raise RblnQuantError("The prompt is empty: give some text to continue.")
-    return ids
-
-
 def _prompt(source: Source, tokenizer: Any, options: GenerateOptions) -> tuple[list[int], dict[str, torch.Tensor]]:
     """Its tokens, and what the processor makes of its images."""
-    if re.search(r"[\ud800-\udfff]", options.prompt):
+    if re.search(r"[\ud800-\udfff]", options.prompt + (options.system or "")):
         raise RblnQuantError("The prompt has bytes that are not UTF-8. Type it again, in a UTF-8 terminal.")
-    if not options.image:
-        return _prompt_ids(tokenizer, options), {}
-    files = [local_path(file) for file in as_tuple(options.image)]
-    pictured = prompt_with_images(source, options.prompt, files, chat=options.chat)
-    return pictured.ids[0].tolist(), pictured.image
+    chat, prompter = asking(options.prompt), None
+    if options.chat:
+        prompter = Prompter(tokenizer, options, model=str(options.checkpoint), flag="--chat")
+        chat = prompter.completed(chat)
+    if options.image:
+        files = [local_path(file) for file in as_tuple(options.image)]
+        pictured = prompt_with_images(source, chat, files, chat=options.chat)
+        return pictured.ids[0].tolist(), pictured.image
+    if prompter:
+        return prompter.ids(chat), {}
+    ids = opened(tokenizer(options.prompt, add_special_tokens=False, verbose=False).input_ids, opening(tokenizer))
+    if not ids:
+        raise RblnQuantError("The prompt is empty: give some text to continue.")
+    return ids, {}
 
 
 def generate_text(runnable: ModelLoader, options: GenerateOptions) -> Generation:

@@ -1,5 +1,7 @@
 """`plan`: put each scheme on devices by the rules of `compile`, recommend one, and give its commands."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +15,12 @@ from ..options.groups import HubOptions
 from ..output.manifest import target_of
 from ..output.serving import NO_TOKENIZER, deployment_of, served_counts, written_contents
 from ..reporting.usage import argument, command, serve_command
-from ..results import Placement, SchemeCandidate, SizingResult
+from ..results import DeviceMemory, Placement, SchemeCandidate, SizingResult
 from ..sizes import format_size
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, SDKS, Optimum, npu_named
 from ..targets.compile_rules import resolve
 from ..targets.graph import GraphOptions
-from ..targets.memory import check_devices, device_notes, fewest_devices, fits, largest_batch, memory, preferred_counts
+from ..targets.memory import check_devices, device_notes, fits, largest_batch, memory, preferred_counts
 from ..targets.npus import USUAL_DEVICE_COUNTS, npu_notes
 from ..targets.scheme import QuantizationConfig
 from .offers import Offer, as_published, offers
@@ -26,7 +28,12 @@ from .outline import ConfigOnlyModel
 
 
 def _devices(placement: Placement) -> str:
-    return "1 device" if placement["num_devices"] == 1 else f"{placement['num_devices']} devices"
+    devices = "1 device" if placement["num_devices"] == 1 else f"{placement['num_devices']} devices"
+    return devices if placement["replicas"] == 1 else f"{placement['replicas']} replicas of {devices}"
+
+
+def _all_devices(placement: Placement) -> int:
+    return placement["replicas"] * placement["num_devices"]
 
 
 def _in_words(choice: SchemeCandidate) -> str:
@@ -41,27 +48,29 @@ def _in_words(choice: SchemeCandidate) -> str:
     return words
 
 
-def _nothing_fits(candidates: list[SchemeCandidate], available: int) -> str:
+def _nothing_fits(candidates: list[SchemeCandidate], available: int, unbounded: SchemeCandidate | None) -> str:
+    """`unbounded` is what would fit, were the devices not given."""
     nearest = min(candidates, key=lambda choice: choice["weights"] + choice["kv_cache"])
-    way_out = "Use more devices, or a shorter --max-seq-len."
+    ways = [f"{_devices(unbounded)} (leave --num-devices out)"] if unbounded else []
     if nearest["weights"] > available:
-        way_out = "Use more devices, an NPU with more memory, or a smaller model."
-    elif nearest["max_batch_size"]:
-        way_out = f"Use more devices, a shorter --max-seq-len, or --batch-size {nearest['max_batch_size']}."
+        ways += ["an NPU with more memory", "a smaller model"]
+    else:
+        ways.append("a shorter --max-seq-len")
+    if nearest["max_batch_size"]:
+        ways.append(f"--batch-size {nearest['max_batch_size']}")
     return (
         f"Nothing fits. On {_devices(nearest)}, even {_in_words(nearest)} need "
-        f"{format_size(nearest['weights'] + nearest['kv_cache'])} of each one's {format_size(available)}. {way_out}"
+        f"{format_size(nearest['weights'] + nearest['kv_cache'])} of each one's {format_size(available)}. "
+        f"Use {', or '.join(ways)}."
     )
 
 
 def recommend(
-    candidates: list[SchemeCandidate], unquantized: Placement | None, *, available: int, is_ready: bool
-) -> tuple[SchemeCandidate | None, str]:
+    candidates: list[SchemeCandidate], unquantized: Placement | None, *, is_ready: bool
+) -> tuple[SchemeCandidate, str]:
     """Of those that need the fewest devices, the first: `candidates` has the most accurate first."""
     fitting = [choice for choice in candidates if choice["fits"]]
-    if not fitting:
-        return None, _nothing_fits(candidates, available)
-    best = min(fitting, key=lambda choice: (choice["num_devices"] not in USUAL_DEVICE_COUNTS, choice["num_devices"]))
+    best = min(fitting, key=lambda choice: (choice["num_devices"] not in USUAL_DEVICE_COUNTS, _all_devices(choice)))
     scheme, first = QuantizationConfig.from_dict(best["quantization"]), candidates[0]
     if is_ready:
         return best, f"It is ready as it is, with {_in_words(best)}, and it fits {_devices(best)}."
@@ -81,7 +90,7 @@ def recommend(
         )
     if scheme.quantizes_cache:
         sentences.append("An fp8 cache harms some models much more than others.")
-    if unquantized and unquantized["fits"] and unquantized["num_devices"] <= best["num_devices"]:
+    if unquantized and unquantized["fits"] and _all_devices(unquantized) <= _all_devices(best):
         sentences.append(f"The float model fits {_devices(unquantized)} too, and loses nothing.")
     sentences.append("The order is that of benchmarks on a small model; `rbln-quant evaluate` measures this one.")
     return best, " ".join(sentences)
@@ -149,15 +158,30 @@ def _length(options: PlanOptions, architecture: Architecture) -> int:
     return min(DEFAULT_LENGTH, usual.max_seq_len or DEFAULT_LENGTH)
 
 
+def _arrangement(use_on: Mapping[int, DeviceMemory], batch_size: int) -> tuple[int, int]:
+    """Devices and replicas, from the memory that one sequence takes on each count of devices.
+
+    Past its KV heads, a model's cache is copied and not shared out, so only replicas take a larger batch.
+    """
+    usual = [n for n in use_on if n in USUAL_DEVICE_COUNTS]
+    for counts in (usual, use_on):
+        replicas = {n: math.ceil(batch_size / largest_batch(use_on[n], 1)) for n in counts if fits(use_on[n])}
+        if replicas:
+            return min(replicas.items(), key=lambda each: (each[1] > 1, each[0] * each[1], each[1]))
+    return max(usual, default=1), 1
+
+
 def _place(outline: ConfigOnlyModel, offer: Offer | None, asked: GraphOptions, options: PlanOptions) -> Placement:
     """Without an offer, the float model as it is."""
     architecture = offer.contents.architecture if offer else outline.architecture
     scheme, target = (offer.scheme, offer.target) if offer else (None, SDKS[DEFAULT_SDK])
     counts = served_counts(asked, offer.contents, target) if offer else preferred_counts(architecture, target)
-    most = max((n for n in counts if n in USUAL_DEVICE_COUNTS), default=1)
-    devices = asked.num_devices or fewest_devices(asked, architecture, scheme, target, among=counts) or most
-    check_devices(devices, architecture, target)
-    graph = replace(asked, num_devices=devices)
+    if asked.num_devices:
+        check_devices(asked.num_devices, architecture, target)
+    use_on = {n: memory(replace(asked, num_devices=n, batch_size=1), architecture, scheme, target) for n in counts}
+    batch_size = asked.batch_size or 1
+    devices, replicas = (asked.num_devices, 1) if asked.num_devices else _arrangement(use_on, batch_size)
+    graph = replace(asked, num_devices=devices, batch_size=math.ceil(batch_size / replicas))
     if offer and (reason := target.unsupported_deployment(offer.contents, deployment_of(graph))):
         raise RblnQuantError(f"With {target.name} it would not be served: {reason}.")
     if isinstance(target, Optimum):
@@ -166,11 +190,18 @@ def _place(outline: ConfigOnlyModel, offer: Offer | None, asked: GraphOptions, o
     notes = [*(offer.notes if offer else ()), *device_notes(devices, architecture)]
     free = use["available"] - use["weights"] - use["kv_cache"]
     if 0 <= free < (1 - TIGHT) * use["available"]:
+        more = "more devices, " if any(n > devices for n in counts if n in USUAL_DEVICE_COUNTS) else ""
         notes.append(
             f"The fit is tight: {format_size(free)} of each device is left for the compiler's buffers. "
-            "If that is too little, use more devices, a smaller batch or a shorter length."
+            f"If that is too little, use {more}a smaller batch or a shorter length."
+        )
+    if replicas > 1:
+        notes.append(
+            f"One copy of the model cannot hold this batch. Run {replicas}, each on {devices} of the devices with "
+            f"{graph.batch_size} of the sequences, and share out the requests. The commands are for one."
         )
     return Placement(
+        replicas=replicas,
         num_devices=devices,
         fits=fits(use),
         weights=use["weights"],
@@ -234,9 +265,11 @@ def choose(outline: ConfigOnlyModel, options: PlanOptions) -> SizingResult:
     compiles_in_float = _compiles_in_float(architecture) and not (outline.quantized or architecture.relabelling)
     unquantized = _place(outline, None, graph, options) if compiles_in_float else None
     available = npu_named(options.npu).memory
-    recommended, reason = recommend(
-        candidates, unquantized, available=available, is_ready=all(offer.job is None for offer in offered)
-    )
+    if any(choice["fits"] for choice in candidates):
+        recommended, reason = recommend(candidates, unquantized, is_ready=all(offer.job is None for offer in offered))
+    else:
+        unbounded = choose(outline, replace(options, num_devices=None))["recommended"] if options.num_devices else None
+        recommended, reason = None, _nothing_fits(candidates, available, unbounded)
     notes = _notes(outline, options, length) + (recommended["notes"] if recommended else [])
     return SizingResult(
         source=outline.name,

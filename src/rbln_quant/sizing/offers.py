@@ -58,7 +58,7 @@ def _rank(offer: Offer, outline: ConfigOnlyModel) -> tuple[bool, ...]:
         scheme.quantizes_cache,
         scheme.integer_inputs,
         (scheme.weight_format.is_float) != outline.seems_fp8,
-        offer.target.layout == EXPERTS_LAYOUT,
+        (offer.target.layout == EXPERTS_LAYOUT) != (outline.quantized and outline.architecture.has_experts),
     )
 
 

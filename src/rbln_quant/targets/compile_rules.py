@@ -9,7 +9,7 @@ from ..results import DeviceMemory, Settings
 from ..sizes import format_size
 from . import Optimum, Route, check_npu, npu_named
 from .graph import EAGER, FLASH, GraphOptions
-from .memory import check_devices, device_notes, fits, largest_batch, memory
+from .memory import check_devices, device_notes, fewest_devices, fits, largest_batch, memory
 from .npus import CHUNK_MULTIPLE, AttentionLimits
 from .scheme import QuantizationConfig
 
@@ -76,12 +76,13 @@ def resolve(
     return options, notes
 
 
-def _too_large(use: DeviceMemory, graph: GraphOptions) -> str:
-    way_out = "Raise --num-devices, or lower --max-seq-len."
+def _too_large(use: DeviceMemory, graph: GraphOptions, *, more_devices_help: bool = True) -> str:
+    first = "Raise --num-devices" if more_devices_help else "No number of devices holds it. Run `rbln-quant plan`"
+    way_out = f"{first}, or lower --max-seq-len."
     if use["weights"] > use["available"]:
-        way_out = "Raise --num-devices, or quantize to fewer bits."
+        way_out = f"{first}, or quantize to fewer bits."
     elif most := largest_batch(use, graph.batch_size or 1):
-        way_out = f"Raise --num-devices, lower --max-seq-len, or lower --batch-size to {most}."
+        way_out = f"{first}, lower --max-seq-len, or lower --batch-size to {most}."
         if graph.attn_impl == FLASH:
             way_out += " As it is, the compiler would shrink the cache, and not every sequence could reach its length."
     return (
@@ -93,7 +94,8 @@ def _too_large(use: DeviceMemory, graph: GraphOptions) -> str:
 def check_fits(graph: GraphOptions, architecture: Architecture, scheme: QuantizationConfig | None) -> None:
     use = memory(graph, architecture, scheme)
     if not fits(use):
-        raise RblnQuantError(_too_large(use, graph))
+        helps = fewest_devices(graph, architecture, scheme) is not None
+        raise RblnQuantError(_too_large(use, graph, more_devices_help=helps))
 
 
 def check_weights_fit(graph: GraphOptions, values: int) -> None:
