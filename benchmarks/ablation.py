@@ -13,11 +13,11 @@ from subjects import first_layers
 import rbln_quant
 from rbln_quant.formats.checkpoint import open_checkpoint
 from rbln_quant.formats.describe import describe
+from rbln_quant.machine import default_memory
 from rbln_quant.options.groups import JobOptions
 from rbln_quant.pipeline.run import run_pipeline
 from rbln_quant.planning import QUANTIZE, make_plan
 from rbln_quant.planning.steps import BalanceColumns, RotateResidual, RotateValues
-from rbln_quant.sizes import default_memory
 
 SCHEMES = {
     "int4": {"weights": "int4"},

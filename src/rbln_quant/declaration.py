@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from .errors import UsageError, check_choice, check_count, explained
+from .machine import wait_without_spinning
 
 T = TypeVar("T", bound="Options")
 
@@ -152,6 +153,7 @@ def command(kind: Callable[P, Declaration]) -> Callable[[Callable[[Declaration],
         @explained
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+            wait_without_spinning()
             return function(kind(*args, **kwargs))
 
         assert isinstance(kind, type)

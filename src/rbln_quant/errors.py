@@ -68,6 +68,13 @@ def _path_trouble(error: Exception, arguments: Iterable[object]) -> str | None:
     return None
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only a GPU's allocator has a type for it. The CPU's, cuBLAS and cuSOLVER say so in a RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    is_torchs = type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
+
+
 def explained(function: Callable[P, T]) -> Callable[P, T]:
     """Report what the operating system refuses, and a path that cannot be used, as one of our errors."""
 
@@ -80,6 +87,11 @@ def explained(function: Callable[P, T]) -> Callable[P, T]:
         except Exception as error:
             if trouble := _path_trouble(error, [*args, *kwargs.values()]):
                 raise RblnQuantError(trouble) from error
+            if is_out_of_memory(error):
+                raise ResumableError(
+                    "Memory ran out. Lower --seq-len or --max-memory, free some memory, or use another --device. "
+                    "Any finished layers are kept."
+                ) from error
             if not isinstance(error, OSError):
                 raise
             subject = f"{error.filename}: " if error.filename else ""

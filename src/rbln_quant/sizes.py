@@ -1,8 +1,6 @@
-"""Byte counts: as people write them, and how many are free to use."""
+"""Byte counts: as people write them."""
 
-import os
 import re
-from pathlib import Path
 
 from .errors import UsageError
 
@@ -24,15 +22,3 @@ def parse_size(option: str, text: str | int) -> int:
         raise UsageError(f"{option} must be a size such as 8GB or 512MiB, not {text!r}.")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0))
-
-
-def process_memory() -> int:
-    """The machine's memory, or the container's."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text)) if text.isdigit() else total
-
-
-def default_memory() -> int:
-    return process_memory() // 2

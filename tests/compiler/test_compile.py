@@ -10,7 +10,7 @@ from sdks import sdk_python
 from support import ATOM, CORPUS, REBEL, ROOT, SMALL, edited, family_model, random_model, read_json
 
 import rbln_quant
-from rbln_quant.compiler import compile
+from rbln_quant.compiler import compile, dry_run
 from rbln_quant.families import Architecture
 from rbln_quant.targets import SDKS
 from rbln_quant.targets.compile_rules import rbln_config, resolve
@@ -68,7 +68,7 @@ def test_a_dry_run_catches_a_model_that_the_vendor_computes_differently(source, 
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart", "whisper"])
-def test_float_models_go_to_their_vendor_class(kind, source):
+def test_float_models_go_to_their_vendor_class(kind, source, monkeypatch):
     sizes = {
         "d_model": 64,
         "encoder_layers": 1,
@@ -77,11 +77,21 @@ def test_float_models_go_to_their_vendor_class(kind, source):
         "decoder_attention_heads": 2,
     }
     sizes = {"d_model": 64, "num_layers": 1, "d_ff": 64, "n_positions": 64} if kind == "t5" else sizes
-    config = transformers.AutoConfig.for_model(kind, decoder_start_token_id=0, **sizes)
+    config = transformers.AutoConfig.for_model(kind, decoder_start_token_id=0, init_std=0.2, **sizes)
     auto = transformers.AutoModelForSpeechSeq2Seq if kind == "whisper" else transformers.AutoModelForSeq2SeqLM
     auto.from_config(config).save_pretrained(source)
-    result = rbln_quant.compile(source, npu=ATOM, dry_run=True)
+    result = rbln_quant.compile(source, npu=ATOM, dry_run=True, batch_size=2)
     assert "quantization" not in result["options"] and "optimum-rbln 0.12.0" in result["checked"][0]
+    assert result["logit_error"] < 1e-4
+
+    run_vendor = dry_run._run_vendor
+
+    def with_other_inputs(*args, batch, **settings):
+        return run_vendor(*args, batch={name: values.flip(0) for name, values in batch.items()}, **settings)
+
+    monkeypatch.setattr(dry_run, "_run_vendor", with_other_inputs)
+    with pytest.raises(rbln_quant.RblnQuantError, match="differ from transformers'"):
+        rbln_quant.compile(source, npu=ATOM, dry_run=True, batch_size=2)
 
 
 def test_a_dry_run_without_the_vendor_says_what_it_left_out(bare_python, out, cli):

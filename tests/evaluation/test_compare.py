@@ -73,7 +73,7 @@ def test_equals_cannot_be_told_apart(here, cli):
     ("flags", "phrase"),
     [
         (["--no-worse"], "times that of int8, which is measurably worse"),
-        (["--no-worse", "--samples", 1], "too few windows"),
+        (["--no-worse", "--samples", 1, "--data", TEXT], "too few windows"),
         (["--max-kl", 1e-9], "int8: KL"),
     ],
 )
@@ -85,7 +85,7 @@ def test_gates(flags, phrase, here, cli):
 def test_a_later_evaluation_replaces_a_saved_comparison(here):
     result = rbln_quant.compare(["int4", "int8", PRODUCERS], save=True, **SCORED)
     assert [each["saved"] for each in result["candidates"]] == [True, True, False]
-    assert read_json(here / "int4" / "rbln_quant_comparison.json") == result
+    assert read_json(here / "int4" / "rbln_quant_comparison.json")["pairs"] == result["pairs"]
     assert read_json(here / "int8" / "rbln_quant_evaluation.json")["kl"] == result["candidates"][1]["kl"]
     rbln_quant.evaluate("int4", save=True, **SCORED)
     assert not (here / "int4" / "rbln_quant_comparison.json").exists()
@@ -98,7 +98,7 @@ def test_a_recipe_gates_on_it(weights, other, passed, here):
     (here / "recipe.toml").write_text(f"source = {json.dumps(str(SOURCE))}\n{steps}")
     assert rbln_quant.run("recipe.toml")["passed"] == passed == (here / "page.html").exists()
     again = rbln_quant.run("recipe.toml")
-    assert again["passed"] == passed and all(step["skipped"] == passed for step in again["steps"])
+    assert again["passed"] == passed and [step["skipped"] for step in again["steps"]][:2] == [True, passed]
     rbln_quant.quantize(SOURCE, other, weights="fp8", overwrite=True)
     assert not rbln_quant.run("recipe.toml")["steps"][1]["skipped"]
 

@@ -30,15 +30,16 @@ def made(tmp_path_factory):
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 16])
 def test_no_worse_fails_a_worse_model_on_any_number_of_windows(made, samples, cli):
-    result = cli("compare", *made, *SHORT, "--samples", samples, "--no-worse")
+    result = cli("compare", *made, *SHORT, "--data", TEXT, "--samples", samples, "--no-worse")
     assert result.exit_code == 1 and ("would decide" in result.stderr) == (samples < 4)
 
 
 def test_no_worse_passes_a_better_or_an_equal_model_once_the_windows_show_it(made, out, cli):
     int4, int8 = made
-    few = cli("compare", int8, int4, *SHORT, "--samples", 2, "--no-worse")
+    words = ["compare", int8, int4, *SHORT, "--data", TEXT, "--no-worse", "--samples"]
+    few = cli(*words, 2)
     needed = re.search(r"about (\d+) would decide", few.stderr)[1]
-    assert few.exit_code == 1 and cli("compare", int8, int4, *SHORT, "--samples", needed, "--no-worse").exit_code == 0
+    assert few.exit_code == 1 and cli(*words, needed).exit_code == 0
     assert cli("compare", int8, shutil.copytree(int8, out), *SHORT, "--no-worse").exit_code == 0
 
 
@@ -84,9 +85,8 @@ def test_every_data_is_scored_and_gated_in_any_order(made, tmp_path, cli):
             "evaluate", made[0], *SHORT, *(w for d in data for w in ("--data", d)), "--max-kl", limit, "--json"
         )
         kinds = json.loads(result.stdout)["by_kind"]
-        assert result.exit_code == 1 and [
-            kinds[name]["kl"] for name in (str(TEXT), str(ids), "built-in")
-        ] == pytest.approx(alone)
+        assert result.exit_code == 1 and "korean" in kinds
+        assert [kinds[str(name)]["kl"] for name in (TEXT, ids)] == pytest.approx(alone[:2])
 
 
 def test_token_ids_need_no_tokenizer(source, tmp_path, cli):

@@ -77,7 +77,7 @@ def test_longer_windows_count_for_more():
 
 
 def test_one_window_has_no_interval_and_an_exact_model_a_point(int4):
-    assert rbln_quant.evaluate(int4, reference=SOURCE, samples=1)["kl_interval"] is None
+    assert rbln_quant.evaluate(int4, reference=SOURCE, data=TEXT, samples=1)["kl_interval"] is None
     result = rbln_quant.evaluate(SOURCE, reference=SOURCE, samples=2, seq_len=LENGTH)
     assert (result["data"], result["kl"], result["kl_interval"]) == ("built-in", 0, [0, 0])
 

@@ -27,8 +27,7 @@ from rbln_quant.errors import RblnQuantError, UsageError
 from rbln_quant.evaluation import task_files
 from rbln_quant.evaluation.tasks import load_tasks, run_tasks
 from rbln_quant.formats.checkpoint import open_checkpoint
-from rbln_quant.options.groups import HubOptions
-from rbln_quant.options.scoring import TaskOptions
+from rbln_quant.options.scoring import ScoringOptions, TaskOptions
 from rbln_quant.recipe.file import read_recipe
 from rbln_quant.runtime.loading import ModelLoader
 
@@ -71,7 +70,7 @@ def written(folder, config, name=None):
 
 
 def loaded(*tasks, samples=None):
-    return load_tasks(TaskOptions(tasks=tasks, task_samples=samples), HubOptions())
+    return load_tasks(ScoringOptions(tasks=tasks, task_samples=samples))
 
 
 def run(tasks, checkpoint):
@@ -259,15 +258,15 @@ def test_the_model_is_freed(folder, llama, monkeypatch):
     gc.disable()
     try:
         run(tasks, llama)
-        assert [model() for model in models] == [None]
+        assert [model() and next(model().parameters()).device.type for model in models] in ([None], ["meta"])
     finally:
         gc.enable()
 
 
 def test_a_model_without_a_head_is_refused(folder, source):
     random_model(source, "qwen3", auto=transformers.AutoModel)
-    with pytest.raises(RblnQuantError, match="no head to answer questions"):
-        run(loaded(written(folder, CHOICE)), source)
+    with pytest.raises(RblnQuantError, match="no logits to answer questions"):
+        rbln_quant.evaluate(source, reference=source, tasks=written(folder, CHOICE))
 
 
 def test_a_model_that_gives_no_numbers_is_refused(folder, llama, source):

@@ -1,14 +1,22 @@
 """Calibration, evaluation and generation away from the CPU."""
 
+import json
+import os
 import shlex
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import warm
-from support import CORPUS, MOE, ROOT, SMALL, TEXT, family_model, read_json, shards
+from support import CORPUS, MOE, ROOT, SMALL, TEXT, family_model, process, read_json, shards
+from tiny_models import tiny
 
 import rbln_quant
+from rbln_quant.calibrate.calibration import Calibration
 from rbln_quant.pipeline import run
+from rbln_quant.pipeline.estimate import Estimate
+from rbln_quant.quant import solver
 from rbln_quant.runtime.device import float32_arithmetic
 from rbln_quant.runtime.states import States, Store
 
@@ -94,3 +102,48 @@ def test_autocast_and_inference_mode_change_nothing(out):
     with torch.inference_mode(), torch.autocast("cpu"):
         rbln_quant.quantize(CORPUS / "base-llama", out.with_name("cast"), weights="int4", **SMALL)
     assert shards(out) == shards(out.with_name("cast"))
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), MemoryError()])
+def test_running_out_of_memory_keeps_the_finished_layers(error, out, cli, monkeypatch):
+    words, original = (
+        ["quantize", CORPUS / "base-llama", "-o", out, "--weights", "int4", "--samples", 4],
+        Calibration.process,
+    )
+
+    def failing(self, block):
+        if block.index:
+            raise error
+        original(self, block)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Calibration, "process", failing)
+        stopped = cli(*words)
+    assert stopped.exit_code == 1 and "ran out of memory" in stopped.stderr
+    assert "Resuming: 1 of" in cli(*words, "--max-memory", "1MB").stderr
+
+
+def test_a_gpu_that_ran_out_is_given_a_budget_that_spills():
+    needs = Estimate(working=10**9, output=0, device_working=20 * 10**9, device_states=40 * 10**9)
+    with pytest.raises(rbln_quant.RblnQuantError, match="--max-device-memory 30000MB"), run._out_of_memory(needs):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def test_triton_without_a_c_compiler_gives_way_to_the_plain_sweep(monkeypatch, caplog):
+    def sweep(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(solver, "find_spec", lambda _: True)
+    monkeypatch.setattr("rbln_quant.quant.triton_sweep", SimpleNamespace(sweep=sweep), raising=False)
+    assert not solver._triton_works.__wrapped__(torch.device("cpu")) and "Failed to find C compiler" in caplog.text
+
+
+def test_installed_gpu_kernels_are_not_used_on_a_cpu(tmp_path):
+    folder = tmp_path / "fla" / "ops"
+    folder.mkdir(parents=True)
+    (tmp_path / "fla" / "__init__.py").write_text("from .ops import gated_delta_rule")
+    kernel = "def chunk_gated_delta_rule(*args, **kwargs):\n    raise RuntimeError('0 active drivers')\n"
+    (folder / "gated_delta_rule.py").write_text(kernel + "recurrent_gated_delta_rule = chunk_gated_delta_rule\n")
+    model, env = tiny("qwen3_5")[0], os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    result = process("generate", model, "Hello", "--max-new-tokens", 3, "--json", env=env)
+    assert json.loads(result.stdout)["tokens"] == rbln_quant.generate(model, "Hello", max_new_tokens=3)["tokens"]

@@ -251,9 +251,12 @@ def compile_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Compi
         _export(checkpoint, folder, interpreter=interpreter, export=export, overwrite=options.overwrite)
         return result
 
-    from .dry_run import dry_run
+    from .dry_run import dry_run, dry_run_encoder_decoder, is_encoder_decoder
 
-    findings = dry_run(checkpoint if source else None, graph, sdk=sdk, interpreter=interpreter, export=export)
+    if not source and is_encoder_decoder(checkpoint, class_name):
+        findings = dry_run_encoder_decoder(checkpoint, graph, interpreter=interpreter, export=export)
+    else:
+        findings = dry_run(checkpoint if source else None, graph, sdk=sdk, interpreter=interpreter, export=export)
     result["checked"] += findings.checked
     result["not_checked"] = findings.not_checked
     result["logit_error"] = findings.error

@@ -4,6 +4,7 @@ import copy
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,7 @@ from ..families import Architecture
 from ..families.sample_image import Pixels, SampleImage
 from ..formats.checkpoint import Checkpoint
 from ..results import Settings
+from ..runtime.device import float32_arithmetic
 from ..runtime.loading import ModelLoader
 from ..simulator.simulator import Simulator
 from ..targets import Optimum
@@ -22,6 +24,8 @@ from .interpreter import Export, Interpreter
 
 _STEPS = 4
 _MOST_SEQUENCES = 4  # more would show nothing new, and each one fills its part of the cache
+_ENCODED = 12  # tokens
+_NOT_ON_AN_NPU = "the closed compiler, and the model on an NPU"
 _TEXT_BEFORE_IMAGE = 3
 _MOST_TEXT_AROUND_IMAGE = 521
 # Relative L2 error of the outputs. With an fp8 cache, a last-bit difference can flip a key's rounding.
@@ -130,6 +134,56 @@ def _run_vendor(
         return answer["tokens"], load_file(outputs)["outputs"].clone() if batch else None
 
 
+def _largest_error(theirs: Tensor, ours: Tensor) -> float:
+    return float(((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).max())
+
+
+def _encoder_inputs(config: Any, graph: GraphOptions) -> dict[str, Tensor]:
+    """Sound's features, or token ids of differing lengths."""
+    random, size = torch.Generator().manual_seed(0), graph.batch_size or 1
+    if hasattr(config, "num_mel_bins"):
+        shape = (size, config.num_mel_bins, 2 * config.max_source_positions)
+        return {"input_features": torch.rand(shape, generator=random) * 2 - 1}
+    mask = torch.arange(_ENCODED) < _ENCODED - torch.arange(size)[:, None] % _ENCODED
+    ids = torch.randint(config.vocab_size, mask.shape, generator=random)
+    return {"input_ids": ids.where(mask, config.pad_token_id), "attention_mask": mask.long()}
+
+
+def is_encoder_decoder(checkpoint: Checkpoint, class_name: str) -> bool:
+    import transformers
+
+    model_type = str(checkpoint.config.get("model_type"))
+    is_known = model_type in transformers.CONFIG_MAPPING and class_name.endswith("ForConditionalGeneration")
+    return is_known and bool(getattr(transformers.CONFIG_MAPPING[model_type], "is_encoder_decoder", False))
+
+
+def dry_run_encoder_decoder(
+    checkpoint: Checkpoint, graph: GraphOptions, *, interpreter: Interpreter, export: Export
+) -> Findings:
+    """The simulator has no encoders, so transformers takes its place, along the tokens that the vendor chose."""
+    import transformers
+
+    folder = checkpoint.folder.path
+    batch = _encoder_inputs(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), graph)
+    tokens, theirs = _run_vendor(interpreter, export, devices=graph.num_devices or 1, batch=batch)
+    model_class = getattr(transformers, export["architecture"])
+    with float32_arithmetic():
+        model = model_class.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        ours = model(**batch, decoder_input_ids=torch.tensor(tokens)).logits
+    assert theirs is not None
+    if not (error := _largest_error(theirs, ours)) <= _TOLERANCE:
+        raise RblnQuantError(
+            f"The logits of optimum-rbln {interpreter.version} differ from transformers' by {error:.2g}, where at most "
+            f"{_TOLERANCE} is expected. The SDK would compile another model than this checkpoint describes: do not "
+            "compile it."
+        )
+    checked = [
+        f"optimum-rbln {interpreter.version} loads the model, and its graphs run over our operators",
+        f"the vendor's generate matches transformers' logits to {error:.1e}",
+    ]
+    return Findings(checked, ["whether a KV cache fits beside the weights", _NOT_ON_AN_NPU], error)
+
+
 def dry_run(
     checkpoint: Checkpoint | None, graph: GraphOptions, *, sdk: Optimum, interpreter: Interpreter, export: Export
 ) -> Findings:
@@ -161,7 +215,7 @@ def dry_run(
     if runnable is None:
         findings.not_checked.append("the logits: the simulator runs only the families that can be quantized")
         findings.not_checked.append("whether a KV cache fits beside the weights")
-    findings.not_checked.append("the closed compiler, and the model on an NPU")
+    findings.not_checked.append(_NOT_ON_AN_NPU)
     if runnable is None:
         return findings
 
@@ -183,7 +237,7 @@ def dry_run(
 
     simulator.round_inputs(False)  # the vendor's layers clamp their inputs but never round them
     ours = _simulate(simulator, prompts, image, tokens)
-    findings.error = error = float(((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).max())
+    findings.error = error = _largest_error(theirs, ours)
     tolerance = _TOLERANCE_WITH_CACHE if runnable.quantizes_cache else _TOLERANCE
     if not error <= tolerance:
         raise RblnQuantError(

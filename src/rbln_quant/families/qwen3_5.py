@@ -8,6 +8,13 @@ from .dense import sizes
 from .spec import BlockSpec, Branch, InputGroup, LinearSpec, ModelSpec, Role
 
 _MIXER = "linear_attn"
+# transformers hands these functions to flash-linear-attention and causal-conv1d if they are installed, even on a CPU.
+OPTIONAL_KERNELS = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+)
 
 
 def _gated_attention(config: DecoderConfig) -> BlockSpec:

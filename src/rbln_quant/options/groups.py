@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from ..declaration import Option, Options, declared, flag
 from ..errors import UsageError
+from ..machine import default_memory
 from ..quant.formats import FP8, INT8
-from ..sizes import default_memory, parse_size
+from ..sizes import parse_size
 from ..targets import DEFAULT_SDK, GROUP_SIZES, LAYOUTS, SDKS
 from ..targets.graph import NPU
 from ..targets.scheme import ACTIVATIONS, KV_CACHES, WEIGHTS
@@ -168,7 +169,7 @@ class MachineOptions(DeviceOption):
     max_memory: Annotated[
         str | int | None,
         Option(
-            "Hidden states spill to disk beyond this, e.g. 8GB.  [default: half of RAM]",
+            "Hidden states spill to disk beyond this, e.g. 8GB.  [default: half of this process's share of RAM]",
             check=_memory_size,
             metavar="SIZE",
         ),

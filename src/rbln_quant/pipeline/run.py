@@ -1,6 +1,7 @@
 """The pipeline's driver: read each block, take the plan's steps, and write it."""
 
 import errno
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..calibrate.transforms import OuterMaps
-from ..errors import RblnQuantError, ResumableError, UsageError
+from ..errors import RblnQuantError, ResumableError, UsageError, is_out_of_memory
 from ..options.groups import HubOptions
 from ..output.evidence import SourceWatch
 from ..output.manifest import local_manifest
@@ -22,7 +23,7 @@ from ..runtime.block import Block, read_planned_block
 from ..runtime.device import float32_arithmetic, resolve_device, usable_memory
 from ..runtime.ranks import Ranks, join_ranks, local_device
 from ..runtime.states import Store
-from .estimate import check_device, check_disk, estimate
+from .estimate import Estimate, check_device, check_disk, estimate
 from .finish import finish
 from .journal import Journal, fingerprint
 from .preflight import preflight
@@ -42,6 +43,27 @@ def _full_disk(folder: Path) -> Iterator[None]:
         raise ResumableError(
             f"The disk is full ({error.strerror}) while writing {folder}. Any finished layers are kept in "
             f"{Staging(folder).root}: free some space and run the same command to continue."
+        ) from error
+
+
+@contextmanager
+def _out_of_memory(needs: Estimate) -> Iterator[None]:
+    """The budgets decide only where hidden states wait, so a job goes on under others."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        on_device = needs.device_working and not isinstance(error, MemoryError) and "CPUAllocator" not in str(error)
+        flag, least, states = "--max-memory", needs.working, needs.states
+        if on_device:
+            flag, least, states = "--max-device-memory", needs.device_working, needs.device_states
+        way_out = "once more is free"
+        if states > least // 10:
+            way_out = f"with {flag} {math.ceil((least + states // 4) / 1e6)}MB"
+        raise ResumableError(
+            f"{'The GPU' if on_device else 'The machine'} ran out of memory. Finished layers are kept: run the same "
+            f"command {way_out} to continue. A lower --seq-len or --effort needs less, and starts afresh."
         ) from error
 
 
@@ -91,7 +113,9 @@ def run_pipeline(
             ):
                 log.warning("The experts stay in float in this layout, so this saves little. See `rbln-quant plan`.")
             if needs.working > memory:
-                log.warning("One layer's work alone needs more memory than --max-memory, or half the machine's.")
+                log.warning(
+                    "One layer's work alone needs more memory than --max-memory, or half of this process's share."
+                )
         ranks.wait()
         if not journal.scratch.exists():
             raise RblnQuantError(
@@ -106,7 +130,8 @@ def run_pipeline(
             calibration = Calibration(
                 plan, samples, ranks=ranks, store=store, folder=journal.scratch.parent / "experts"
             )
-            _with_data(plan, calibration, journal=journal, ranks=ranks)
+            with _out_of_memory(needs):
+                _with_data(plan, calibration, journal=journal, ranks=ranks)
         else:
             _without_data(plan, journal, ranks)
         journal.flush()

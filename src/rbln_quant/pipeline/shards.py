@@ -1,6 +1,5 @@
 """Round and write one shard, a tile of rows at a time, on several threads."""
 
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from torch import Tensor
 from ..calibrate.transforms import OuterMaps
 from ..formats.decode import read_passed, tiles
 from ..formats.reader import finite
+from ..machine import cores, users_threads
 from ..output.layout import Output, Place
 from ..output.writer import ShardWriter
 from ..planning import Plan
@@ -27,8 +27,7 @@ _MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a
 
 def thread_count() -> int:
     """More than the cores, so that those stay busy while some threads wait for the disk."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 3, _MOST_THREADS)
+    return min(users_threads() or cores() + 3, _MOST_THREADS)
 
 
 @contextmanager

@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from ..errors import RblnQuantError
+from ..progress import log
 from . import kernels
-from .formats import NumberFormat
+from .formats import INT4, NumberFormat
 from .rounding import fake_quantize, round_groups_searched, scale_for, to_codes
 
 _GATHER_VALUES = 1 << 24
@@ -99,16 +100,26 @@ def sweep_plain(
 
 
 @cache
-def _has_triton() -> bool:
-    """CUDA builds of torch bring it."""
-    return find_spec("triton") is not None
+def _triton_works(device: torch.device) -> bool:
+    """CUDA builds of torch bring it, but its first launch needs a C compiler, which slim images lack."""
+    if find_spec("triton") is None:
+        return False
+    try:
+        from . import triton_sweep
+
+        values, feedback, steps, codes, errors = torch.ones(5, 1, 1, 1, device=device)
+        triton_sweep.sweep(values, feedback, steps, codes, errors, INT4)
+    except Exception as error:  # its own, the compiler's and the driver's
+        log.warning("Triton cannot run (%s), so fitting is slower, with the same result. Install a C compiler.", error)
+        return False
+    return True
 
 
 def sweep(values: Tensor, feedback: Tensor, steps: Tensor, codes: Tensor, errors: Tensor, format: NumberFormat) -> None:
     if values.is_cpu:
         for linear in zip(values, feedback, steps, codes, errors, strict=True):
             kernels.sweep(*linear, format)
-    elif values.is_cuda and _has_triton():
+    elif values.is_cuda and _triton_works(values.device):
         from . import triton_sweep
 
         triton_sweep.sweep(values, feedback, steps, codes, errors, format)

@@ -65,11 +65,23 @@ def allowed_keys(indices: Tensor, keys: int) -> Tensor:
     return indices.new_zeros(*indices.shape[:2], keys, dtype=torch.bool).scatter_(2, indices.long(), True)[:, None]
 
 
+def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """A GPU has one float32 kernel whose memory is linear in the length, and it does not take grouped heads."""
+    if key.shape[1] == query.shape[1]:
+        return key, value
+    group = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+
+
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
     check_arguments(module, kwargs)
     key, value = _cached(module, key, value)
     sinks, indices = kwargs.pop("s_aux", None), kwargs.pop("indices", None)
     if sinks is None and indices is None:
+        if mask is None and not query.is_cpu and query.shape[2] == key.shape[2]:
+            key, value = _for_every_head(query, key, value)
+            output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=kwargs.get("scaling"))
+            return output.transpose(1, 2).contiguous(), None
         kwargs.pop("softcap", None)
         kwargs["is_causal"] = True  # where there is no mask: a prefix that sees itself whole comes with one
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
@@ -96,9 +108,9 @@ def _attend(
 ) -> Tensor:
     """A head's sink is one more logit, whose share of the attention is thrown away."""
     is_plain = not cap and sinks is None
-    if query.is_cpu and is_plain:  # on a GPU, the kernel that takes a mask does not take grouped heads
+    if query.is_cpu and is_plain:
         return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling, enable_gqa=True)
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    key, value = _for_every_head(query, key, value)
     if is_plain:
         return F.scaled_dot_product_attention(query, key, value, allowed, scale=scaling)
     scores = query @ key.mT * scaling
@@ -118,6 +130,8 @@ def _in_chunks(
     """[B, heads, T, D] to [B, T, heads, D], a chunk of queries at a time against the keys that they can see."""
     outputs, positions = [], torch.arange(query.shape[2], device=query.device)
     chunk = _SHORT_QUERY_CHUNK if _is_short_on_cpu(query) else _QUERY_CHUNK
+    if not query.is_cpu:  # once, since gradients keep every chunk's keys
+        key, value = _for_every_head(query, key, value)
     for start in range(0, query.shape[2], chunk):
         queries, keys = slice(start, start + chunk), slice(max(0, start - window + 1), start + chunk)
         distance = positions[queries, None] - positions[keys]

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 
 from ..errors import RblnQuantError
+from ..machine import cores, has_launchers_threads, users_threads
 
 _USABLE_SHARE = 0.9  # of a GPU's free memory; the rest is for cuBLAS, cuSOLVER and the allocator's gaps
 
@@ -30,15 +31,27 @@ def usable_memory(device: torch.device) -> int | None:
     return int(_USABLE_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
 
 
+def _threads() -> int:
+    """torch counts the machine's cores, whatever share of them the process has."""
+    current = torch.get_num_threads()
+    if users_threads():
+        return current
+    return cores() if current == 1 and has_launchers_threads() else min(current, cores())
+
+
 @contextmanager
 def float32_arithmetic() -> Iterator[None]:
     """Meanwhile float32 means float32, whatever the caller has set, and gradients are off but can be turned on.
 
-    TF32 keeps 10 bits, which is too few for a Hessian's factor and for the KL of an 8-bit model.
+    TF32 keeps 10 bits, which is too few for a Hessian's factor and for the KL of an 8-bit model. torch also
+    keeps to the cores that the process has.
     """
     backends = torch.backends
     settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
     with ExitStack() as stack:
+        if (threads := _threads()) != torch.get_num_threads():
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
         for setting in settings:
             stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
         # torch refuses a product if its older setting contradicts these, and then refuses to read that setting too.

@@ -14,13 +14,14 @@ from ..formats.checkpoint import Checkpoint
 from ..formats.describe import Source, describe
 from ..formats.plausibility import check_plausible
 from ..formats.producers import SETTINGS_FILES
+from ..machine import process_memory
 from ..options.groups import JobOptions
 from ..output.layout import read_output
 from ..output.manifest import read_manifest
 from ..output.turn_ends import stored_generation_settings
 from ..planning import CONVERT, Plan, make_plan
 from ..progress import log
-from ..sizes import format_size, process_memory
+from ..sizes import format_size
 from ..targets import DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target
 from ..targets.scheme import QuantizationConfig
 from .attention import IMPLEMENTATION

@@ -1,8 +1,11 @@
 """transformers' modules for a model, built empty and then given our tensors."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..errors import RblnQuantError, some
+from ..families.qwen3_5 import OPTIONAL_KERNELS
 from ..formats.decode import read_passed, tiles
 from ..formats.describe import Source
 from ..formats.storage import contradiction
@@ -25,6 +29,21 @@ from .weights import StoredWeight, table_reader
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     return None if parameter is None else frozen(parameter.detach().to("meta"))
+
+
+def _by_device(function: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if first.is_cuda:
+        return function(first, *args, **kwargs)
+    plain = inspect.unwrap(function)
+    taken = inspect.signature(plain).parameters
+    return plain(first, *args, **{name: value for name, value in kwargs.items() if name in taken})
+
+
+@cache
+def _keep_kernels_off_the_cpu(modelling: str) -> None:
+    functions = vars(sys.modules[modelling])
+    for name in functions.keys() & OPTIONAL_KERNELS:
+        functions[name] = partial(_by_device, functions[name])
 
 
 def empty_model(source: Source, attention: Any = IMPLEMENTATION, layers: int | None = None) -> Any:
@@ -49,6 +68,8 @@ def empty_model(source: Source, attention: Any = IMPLEMENTATION, layers: int | N
         raise RblnQuantError(
             f"transformers rejects {source.checkpoint.folder.where('config.json')}: {error}. Restore that file."
         ) from error
+    for modelling in {type(module).__module__ for module in model.modules()}:
+        _keep_kernels_off_the_cpu(modelling)
     return model.eval()
 
 

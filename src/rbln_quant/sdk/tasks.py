@@ -127,6 +127,17 @@ def _run(model: Any, architecture: str, inputs: str, steps: int, outputs: str) -
     from safetensors.torch import load_file, save_file
 
     batch = load_file(inputs)
+    settings = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    if model.config.is_encoder_decoder:
+        from transformers import GenerationConfig, GenerationMixin
+
+        # The plain loop, with none of the model's own beams, forced tokens or detection of the language.
+        start = model.config.decoder_start_token_id
+        model.generation_config = GenerationConfig(decoder_start_token_id=start, pad_token_id=0, **settings)
+        result = GenerationMixin.generate(model, **batch)
+        save_file({"outputs": torch.stack(result.logits, 1).float().contiguous()}, outputs)
+        return {"tokens": result.sequences[:, :-1].tolist()}
+
     width = batch["input_ids"].shape[1]
     if architecture.endswith("Model"):  # the base class, which has no head
         hidden = model(**batch).last_hidden_state
@@ -134,7 +145,6 @@ def _run(model: Any, architecture: str, inputs: str, steps: int, outputs: str) -
         return {"tokens": []}
 
     model.generation_config.eos_token_id = None
-    settings = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     result = model.generate(**batch, pad_token_id=0, **settings)
     save_file({"outputs": torch.stack(result.logits, 1).float().contiguous()}, outputs)
     return {"tokens": result.sequences[:, width:].tolist()}
