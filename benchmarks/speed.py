@@ -130,10 +130,20 @@ class Bench:
     def calibration(self):
         model, text = self.args.model, self.args.text
         for mode, options in CALIBRATIONS.items():
-            ours = self.timed([*OURS, "quantize", model, "-o", self.out, *options, "--data", text, "--samples", "32"])
+            words = [*OURS, "quantize", model, "-o", self.out, *options, "--data", text, "--samples", "32"]
+            ours = self.timed(words)
             if not self.args.peer_python:
                 print(f"| {mode} calibration | {ours} | | |")
             self.peer(f"{mode} calibration", ours, mode, model, text)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                beside = self.timed(words)
+            finally:
+                busy.kill()
+        print(
+            f"| {mode} calibration, beside a busy process | {beside} | alone | "
+            f"{beside.seconds / ours.seconds:.2f}x the time |"
+        )
 
     def layer(self):
         source, data, chance = self.model("bf16", 1), self.work / "ids.jsonl", random.Random(0)

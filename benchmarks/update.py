@@ -23,6 +23,7 @@ TABLES = {
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
     "nvfp4": [f"nvfp4.py {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
+    "serving": ["serving.py {texts}/encyclopaedia.txt --work {work}"],
     "speed": [f"speed.py {{texts}}/calibration.txt {PEER} --only disk rounding calibration layer --work {{work}}"],
     "operations": ["operations.py"],
 }

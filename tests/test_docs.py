@@ -47,6 +47,6 @@ def test_the_public_names_are_the_documented_ones():
 
 
 def test_quoted_code_is_the_real_code():
-    files = [*(ROOT / "src" / "rbln_quant" / "families").glob("*.py"), ROOT / "tests" / "tiny_models.py"]
+    files = [*(ROOT / "src").rglob("*.py"), ROOT / "tests" / "tiny_models.py"]
     quotes = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text("utf-8"), re.DOTALL)
     assert quotes and all(any(quote in file.read_text("utf-8") for file in files) for quote in quotes)

@@ -80,7 +80,7 @@ def test_torchs_threads_are_the_users_or_the_share(now, variable, at_launch, exp
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only there")
 @pytest.mark.parametrize(
-    ("given", "spins"), [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")]
+    ("given", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")]
 )
 def test_openmp_hardly_spins_unless_the_user_says_otherwise(given, spins):
     script = "import contextlib, rbln_quant\nwith contextlib.suppress(Exception): rbln_quant.inspect('/')\nimport torch"

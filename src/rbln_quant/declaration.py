@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from .errors import UsageError, check_choice, check_count, explained
-from .machine import wait_without_spinning
+from .machine import prepare_for_torch
 
 T = TypeVar("T", bound="Options")
 
@@ -153,7 +153,7 @@ def command(kind: Callable[P, Declaration]) -> Callable[[Callable[[Declaration],
         @explained
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-            wait_without_spinning()
+            prepare_for_torch()
             return function(kind(*args, **kwargs))
 
         assert isinstance(kind, type)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # torch prefers the first
-_SPINS = 10_000  # some tens of microseconds, which bridges the gap between two operations
+_SPINS = 1000  # as OpenMP itself takes once it knows of more threads than cores
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
@@ -67,10 +67,15 @@ def users_threads() -> int | None:
     return next((int(value) for value in values if value.isdigit() and int(value)), None)
 
 
-def wait_without_spinning() -> None:
-    """OpenMP's idle threads spin for milliseconds, and so keep a core from the very thread that they wait for.
+def prepare_for_torch() -> None:
+    """Settings that are read once, as torch is imported.
 
-    It reads its settings once, as torch is imported.
+    OpenMP's idle threads would spin for milliseconds, and so keep a core from the very thread that they wait for.
+    Each large tensor would be faulted in a small page at a time.
     """
-    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+    if "torch" in sys.modules:
+        return
+    if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -9,7 +9,7 @@ from support import ATOM, REBEL, SMALL, TEXT, change_json, edited, float_logits,
 import rbln_quant
 from rbln_quant.data.recall import recall_windows
 from rbln_quant.data.windows import UNCOUNTED, Encoder
-from rbln_quant.evaluation.metrics import RecallTally
+from rbln_quant.evaluation.metrics import MetricAccumulator, RecallTally
 
 KINDS = ["english", "korean", "code", "maths", "chats", "tools", "recall"]
 
@@ -35,7 +35,8 @@ def test_a_model_that_forgets_far_facts_fails_on_recall(tmp_path):
     result = rbln_quant.evaluate(
         int8(remembering(tmp_path / "short", 200), tmp_path / "out"), reference=sound, **options
     )
-    assert [failure for failure in result["failures"] if "on recall" not in failure] == []
+    assert [kind for kind, each in result["by_kind"].items() if each["kl"] > 0.3] == ["recall"]
+    assert "on recall" in result["failures"][0]
     assert not result["passed"] and result["recall"]["length"] == 512
 
 
@@ -50,7 +51,10 @@ def test_recall_windows_have_any_length(length):
 
 
 def test_a_fact_is_recalled_only_whole():
-    tally, targets = RecallTally(), torch.tensor([[-1, 5, 6, -1, 7, 8, -1], [-1, -1, 9, -1, 1, 2, -1]])
+    tally, targets = (
+        RecallTally(MetricAccumulator(["weights"])),
+        torch.tensor([[-1, 5, 6, -1, 7, 8, -1], [-1, -1, 9, -1, 1, 2, -1]]),
+    )
     tally.add({"right": torch.tensor([1.0, 1, 1, 0, 1, 0, 0]), "reference_right": torch.ones(7)}, targets)
     assert tally.measures() == {"facts": 4, "length": 7, "recalled": 0.5, "reference_recalled": 1}
 

@@ -1,5 +1,6 @@
 """From the values that pass a point in the model to one static scale."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ PERCENTILE = 0.99999
 # Magnitudes are counted by the upper bits of their float32 form: 32 bins to an octave, whatever the range.
 _SHIFT = 18
 _BINS, _NOT_FINITE_BINS = 255 << (23 - _SHIFT), 1 << (23 - _SHIFT)
+_HARM_STRIDE = 4  # of the batches
 _MINMAX_STRIDE = 61  # min-max needs the counts only for the manifest, so a sample will do
 
 
@@ -116,12 +118,13 @@ def measuring_cache(
     place = block.full_name(block.spec.attention.module)
     keys = Observer(f"the keys of {place}", FP8, step.observer, device)
     values = Observer(f"the values of {place}", FP8, step.observer, device)
-    harm: list[Tensor] = []
+    harm, seen = list[Tensor](), itertools.count()
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> None:
         keys.see(key)
         values.see(value)
-        harm.append(attention_harm(query[:1], key[:1], scaling))
+        if next(seen) % _HARM_STRIDE == 0:
+            harm.append(attention_harm(query[:1], key[:1], scaling))
 
     with watching_attention(module.get_submodule(block.spec.attention.module), watch):
         yield

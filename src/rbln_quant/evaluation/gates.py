@@ -8,9 +8,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from ..errors import some
 from ..notes import Note
 from ..options.scoring import ScoringOptions
-from ..results import BUILT_IN_KINDS, COSINE_LIMITS, Difference, Measures, Pair, Scores
+from ..results import BUILT_IN_KINDS, COSINE_LIMITS, Difference, Pair, Scores
 from .answers import ComparedAnswers
 from .intervals import Ratio, exact_paired_test, mean_interval
 from .metrics import MetricAccumulator, Observed
@@ -75,17 +76,20 @@ def _failure(code: str, text: str, shared: str | None = None) -> Note:
 
 
 def _kl_failures(scores: Scores, limit: float) -> Iterator[Note]:
-    def above(measures: Measures, where: str) -> str:
-        return f"KL {measures['kl']:.5f}{where} is above --max-kl {limit}"
+    """One for all the kinds of text, with the worst first."""
+    kls = {kind: measures["kl"] or 0 for kind, measures in scores["by_kind"].items()}
+    failing = sorted((kind for kind in kls if kls[kind] > limit), key=lambda kind: -kls[kind])
 
-    for kind, measures in scores["by_kind"].items():
-        if (measures["kl"] or 0) > limit:
-            where, shared = (f" on {kind}", " on one kind of text") if len(scores["by_kind"]) > 1 else ("", "")
-            yield _failure(
-                "max_kl", above(measures, where), above(measures, where if kind in BUILT_IN_KINDS else shared)
-            )
+    def sentence(names: list[str]) -> str:
+        where = f" on {names[0]}" if len(kls) > 1 else ""
+        others = f", as it is on {some(dict.fromkeys(names[1:]))}" if names[1:] else ""
+        return f"KL {kls[failing[0]]:.5f}{where} is above --max-kl {limit}{others}"
+
+    if failing:
+        shared = [kind if kind in BUILT_IN_KINDS else "the user's own data" for kind in failing]
+        yield _failure("max_kl", sentence(failing), sentence(shared))
     if (images := scores["images"]) and (images["kl"] or 0) > limit:
-        yield _failure("max_kl", above(images, " on answers about images"))
+        yield _failure("max_kl", f"KL {images['kl']:.5f} on answers about images is above --max-kl {limit}")
 
 
 _ROUNDING = 1e-9  # of a share, so that a drop at the very limit passes

@@ -134,15 +134,18 @@ class MetricAccumulator:
 class RecallTally:
     """A fact is recalled if each token of it is the likeliest, so that greedy decoding would give it."""
 
+    by_fact: MetricAccumulator  # in which each fact takes the place of a window, as they are many and independent
     _marks: dict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
     _length: int = 0
 
     def add(self, found: dict[str, Tensor], targets: Tensor) -> None:
         counted = targets != UNCOUNTED
-        facts = (counted & ~counted.roll(1, 1))[counted].cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
+        sizes = (counted & ~counted.roll(1, 1))[counted].cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
+        facts = pad_sequence(targets[counted].split(sizes), batch_first=True, padding_value=UNCOUNTED)
+        self.by_fact.add(found, F.pad(facts, (1, 0), value=UNCOUNTED))
         self._length = targets.shape[1]
         for name in found.keys() & {"right", "reference_right"}:
-            self._marks[name] += [bool(fact.all()) for fact in found[name].split(facts)]
+            self._marks[name] += [bool(fact.all()) for fact in found[name].split(sizes)]
 
     def measures(self) -> Recall | None:
         ours, theirs = self._marks["right"], self._marks["reference_right"]
@@ -210,7 +213,7 @@ class Observed:
     by_kind: dict[str, MetricAccumulator]  # of the text
     built_in: MetricAccumulator  # its kinds together, but for recall
     passages: Passages
-    recall: RecallTally = field(default_factory=RecallTally)
+    recall: RecallTally
     answers: "ComparedAnswers | None" = None
     notes: list[Note] = field(default_factory=list)
     cosines: list[Tensor] = field(default_factory=list)

@@ -48,7 +48,7 @@ class Passages:
                 kind=batch.kind,
                 built_in=batch.kind in BUILT_IN_KINDS,
                 kl=kl,
-                context=self._text(context).lstrip("\N{REPLACEMENT CHARACTER}"),
+                context=self._text(context).strip("\N{REPLACEMENT CHARACTER}"),
                 candidate=candidate,
                 reference=reference,
             )

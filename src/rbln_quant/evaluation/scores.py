@@ -85,7 +85,7 @@ def _tallies(observed: Observed, batch: Batch) -> list[MetricAccumulator | Recal
     if batch.has_images:
         return [observed.images]
     if batch.kind == RECALL:
-        return [observed.by_kind[RECALL], observed.recall]
+        return [observed.recall]
     both: list[MetricAccumulator | RecallTally] = [observed.text, observed.by_kind[batch.kind]]
     return [*both, observed.built_in] if batch.kind in TEXT_KINDS else both
 
@@ -170,12 +170,14 @@ def _overlap_notes(model: Source, kinds: list[Samples]) -> list[Note]:
 def _observer(model: ModelLoader, reference: Source | None, data: ScoredData, device: torch.device) -> Observed:
     subject = ScoredModel(model, reference, device)
     notes = [*data.reading_notes(model.source), *_overlap_notes(model.source, data.kinds)]
+    by_kind = {samples.kind: MetricAccumulator(subject.parts) for samples in data.kinds}
     return Observed(
         subject=subject,
         modules=_pooling(model.source, reference),
         text=MetricAccumulator(subject.parts),
         images=MetricAccumulator(subject.parts),
-        by_kind={samples.kind: MetricAccumulator(subject.parts) for samples in data.kinds},
+        by_kind=by_kind,
+        recall=RecallTally(by_kind.get(RECALL) or MetricAccumulator(subject.parts)),
         built_in=MetricAccumulator(subject.parts),
         passages=Passages(data.tokenizer),
         notes=notes + [note for samples in data.kinds for note in samples.notes],

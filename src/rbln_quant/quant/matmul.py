@@ -1,5 +1,7 @@
 """The matrix product that calibration and simulation spend their time in."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +20,8 @@ _ONEDNN = (
 )
 _SMALL = 1 << 24  # multiplications below which oneDNN's set-up costs more than it saves
 # Without these instructions, bf16 products are a hundred times slower than float32 ones.
-_HAS_BF16 = _ONEDNN and bool(_CAPABILITIES.get("avx512_bf16"))
+_IS_CAPPED = re.fullmatch(r"SSE41|AVX|AVX2.*|AVX512_CORE(_VNNI)?", os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper())
+_HAS_BF16 = _ONEDNN and bool(_CAPABILITIES.get("avx512_bf16")) and not _IS_CAPPED
 
 _in_bf16 = ContextVar("in_bf16", default=False)
 
