@@ -85,7 +85,7 @@ def test_the_whole_recipe_is_validated_first(old, new, phrase, recipe, cli, tmp_
     assert not (tmp_path / "converted").exists()
 
 
-@pytest.mark.parametrize(("name", "weights"), [("atom-int4", "int4"), ("rebel-fp8", "fp8")])
+@pytest.mark.parametrize(("name", "weights"), [("atom-int4", "int4"), ("rebel-fp8", "fp8"), ("choose", "int4")])
 def test_the_examples(name, weights, tmp_path, cli):
     examples = Path(shutil.copytree(ROOT / "examples", tmp_path / "examples"))
     path = examples / f"{name}.toml"
