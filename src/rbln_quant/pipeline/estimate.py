@@ -10,6 +10,7 @@ from ..errors import RblnQuantError, ResumableError
 from ..families import BlockSpec
 from ..formats.decode import TILE_VALUES
 from ..formats.describe import Linear
+from ..options.groups import DEFAULT_SEQ_LEN
 from ..planning import Plan
 from ..quant.solver import work_values
 from ..sizes import format_size
@@ -17,6 +18,7 @@ from ..sizes import format_size
 _LIBRARIES = 450_000_000  # Python, torch and numba, as measured
 _TRANSFORMERS = 300_000_000
 _BATCH_TOKENS = 2048
+_GAPS = 1.25  # between the tensors in a GPU's allocator, as large ones come and go
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,9 @@ def _computing(plan: Plan, linears: Collection[Linear], *, on_cpu: bool) -> int:
         size += 4 * (weights + 2 * widest**2 + (6 if routed else 3) * solving)
     if weigh and weigh.whole_model:  # the Hessians of the outputs, or the head
         size += 4 * max(sum(linear.shape[0] ** 2 for linear in linears), architecture.vocabulary * hidden)
+    if plan.method.tune:  # the codes unrounded and rounded, their gradient, Adam's two moments, and a backward pass
+        length = plan.options.seq_len or DEFAULT_SEQ_LEN
+        size = max(size, 22 * weights + 4 * widest * hidden + 4 * length * (6 * widest + 12 * hidden))
     return size
 
 
@@ -106,7 +111,8 @@ def estimate(
 
     device_working = device_states = 0
     if device_memory is not None:  # the host holds this block and the next
-        device_working, device_states = computing, min(states, max(0, device_memory - computing))
+        device_working = int(_GAPS * computing)
+        device_states = min(states, max(0, device_memory - device_working))
         computing, states = 2 * 4 * (_values(linears) - routed), states - device_states
     working += _TRANSFORMERS + computing + pixels
     held = min(states, max(0, max_memory - working))
