@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.windows import BATCH_TOKENS, Samples
+from ..data.windows import Samples
 from ..planning import Plan
 from ..planning.steps import BalanceColumns, RotateResidual, RotateValues
 from ..quant.matmul import bf16_products
@@ -42,7 +42,7 @@ class Calibration:
         self._ranks = ranks
         self._store = store
         self._runner = Runner(plan.source, store.device)
-        self._batches = samples.batches(ranks.rank, ranks.size, tokens=1 if plan.method.tune else BATCH_TOKENS)
+        self._batches = samples.batches(ranks.rank, ranks.size)
         self.streams = {"quantized": States(store)}
         self._fitter: Fitter | None = None
         self._rotation: Tensor | None = None  # of the residual stream

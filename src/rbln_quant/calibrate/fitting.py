@@ -7,7 +7,7 @@ Both streams go through transformers' own forward pass. The float one does so on
 is run up to each linear in turn, with the branches that are finished replaying their outputs.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..data.windows import spread
 from ..families import Branch, InputGroup
 from ..planning import Plan
-from ..planning.steps import Solve, Tune
+from ..planning.steps import Solve
 from ..runtime.block import Block
 from ..runtime.model import linear_module, set_tensors
 from ..runtime.ranks import Ranks
@@ -31,8 +31,7 @@ from .inputs import choose_input_rounding
 from .kv_cache import align_keys, watching_attention
 from .observers import measuring_cache
 from .sensitivity import Gradients
-from .solving import GroupSolver, Moments, weighted_moments
-from .tuning import Tuner, held_out_batches
+from .solving import GroupSolver, weighted_moments
 
 _MASSIVE = 4  # a token counts for less once its energy is this many times its sequence's median
 _KEY_BATCHES = 4  # on which the keys are aligned
@@ -77,10 +76,6 @@ class _Pass:
     finished: list[_Trace]
     solver: GroupSolver
 
-    def forget(self) -> None:
-        for trace in self.finished:
-            trace.outputs.clear()
-
 
 @dataclass(frozen=True, kw_only=True)
 class Fitter:
@@ -100,8 +95,6 @@ class Fitter:
         if cache and cache.align_keys and attention and attention.paired_halves:
             align_keys(block, self._queries_and_keys(block), self.ranks)
         module = self.runner.build(block)
-        tune = self.plan.method.tune
-        at_output = self.gradients.at_output(block.index) if self.gradients and tune else None
         sensitivities = self.gradients.sensitivities(block, module, self.floats) if self.gradients else {}
         solver = GroupSolver(
             plan=self.plan, settings=self.settings, ranks=self.ranks, block=block, sensitivities=sensitivities
@@ -119,31 +112,12 @@ class Fitter:
         for branch in block.spec.branches:
             if branch.experts and routed:
                 routed = self._fit_experts(work, branch, routed)
-        if tune and at_output is not None:
-            work.forget()
-            del work, module, solver
-            self._tune(block, tune, at_output)
-            return
         for batch in range(len(self.quantized)):
             self.quantized[batch] = self._forward(work, batch, routed)
-        work.forget()
+        for trace in work.finished:
+            trace.outputs.clear()
         if routed:
             routed.clear()
-
-    def _tune(self, block: Block, settings: Tune, sensitivity: Tensor) -> None:
-        """Also takes the quantized stream past the block."""
-        Tuner(
-            settings=settings,
-            runner=self.runner,
-            ranks=self.ranks,
-            block=block,
-            inputs=self.quantized,
-            targets=self.floats,
-            sensitivity=sensitivity,
-            token_weights=self._token_weights,
-        ).tune()
-        module = self.runner.build(block, dynamic=self.plan.scheme.dynamic)
-        self.runner.advance(module, block.index, self.quantized, None)
 
     def _queries_and_keys(self, block: Block) -> Iterator[tuple[Tensor, Tensor]]:
         """Of the float block, on a few batches."""
@@ -236,10 +210,6 @@ class Fitter:
             trace.exit_weights.append(self._token_weights(streams[0]))
         return result
 
-    def _moments(self, batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Moments:
-        held_out = held_out_batches(len(self.quantized)) if self.plan.method.tune else []
-        return weighted_moments((each for batch, each in enumerate(batches) if batch not in held_out), self.ranks)
-
     def _fit_entry(self, work: _Pass, trace: _Trace, feed: InputGroup) -> None:
         block, branch = work.block, trace.branch
         inputs, weights = States(self.store), []
@@ -268,7 +238,7 @@ class Fitter:
         """They undo the error in their inputs, which are used up."""
         block = work.block
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
-        moments = self._moments(rounding.errors(inputs, float_inputs, weights))
+        moments = weighted_moments(rounding.errors(inputs, float_inputs, weights), self.ranks)
         inputs.clear()
         float_inputs.clear()
         work.solver.solve([feed], [moments], [self.tokens])
@@ -287,7 +257,7 @@ class Fitter:
             inputs = States(self.store, (self._input_of(work, branch.writer, batch) for batch in batches))
         rounding = choose_input_rounding(self.plan, block, feed, inputs=inputs, ranks=self.ranks)
         pairs = zip(map(rounding.rounded, inputs), trace.targets, trace.exit_weights, strict=True)
-        moments = self._moments(pairs)
+        moments = weighted_moments(pairs, self.ranks)
         trace.targets.clear()
         work.solver.solve([feed], [moments], [self.tokens], are_exits=True)
 

@@ -5,7 +5,7 @@ The gradients are of random projections of an output, so that their second momen
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from ..planning import Plan
 from ..planning.steps import WeighOutputs
 from ..progress import track
 from ..quant.matmul import product
-from ..quant.solver import mean_energy
 from ..quant.two_sided import Sensitivity
 from ..runtime.block import Block, read_planned_block
 from ..runtime.ranks import Ranks
@@ -99,14 +98,6 @@ class Gradients:
                 projection -= probabilities * projection.sum(-1, keepdim=True)
             parts.append(torch.autograd.grad(output, part, projection)[0])
         return torch.cat(parts).view_as(hidden)
-
-    def at_output(self, index: int) -> Tensor:
-        """The damped second moment at a block's output, with a mean diagonal of 1. `sensitivities` uses that up."""
-        gradients = (_tempered(each.flatten(0, 1)) for each in self._at_outputs[index])
-        moment = self._ranks.sum(reduce(torch.add, (each.T @ each for each in gradients)))
-        moment /= mean_energy(moment[None])
-        moment.diagonal().add_(_DAMPING)
-        return moment
 
     def sensitivities(self, block: Block, module: nn.Module, floats: States) -> dict[str, Sensitivity]:
         """`module` is the block in float, and `floats` are its inputs."""

@@ -130,11 +130,11 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return list(items) if count >= len(items) else [items[i * len(items) // count] for i in range(count)]
 
 
-def batched(sequences: Sequence[Sequence[int]], tokens: int = BATCH_TOKENS) -> list[Tensor]:
+def batched(sequences: Sequence[Sequence[int]]) -> list[Tensor]:
     """Batches [sequences, length] of equal-length sequences, so that nothing is ever padded."""
     batches: list[Tensor] = []
     for length, group in itertools.groupby(sorted(sequences, key=len), key=len):
-        batches += torch.tensor(list(group)).split(max(1, tokens // length))
+        batches += torch.tensor(list(group)).split(max(1, BATCH_TOKENS // length))
     return batches
 
 
@@ -168,9 +168,9 @@ class Samples:
         """In bytes."""
         return sum(values.nbytes for sequence in self.pictured for values in sequence.image.values())
 
-    def batches(self, rank: int = 0, ranks: int = 1, *, tokens: int = BATCH_TOKENS) -> list[dict[str, Tensor]]:
+    def batches(self, rank: int = 0, ranks: int = 1) -> list[dict[str, Tensor]]:
         """A rank's share, as arguments for the model: text first, then each sequence with images by itself."""
-        text = [{"input_ids": ids} for ids in batched(self.sequences[rank::ranks], tokens)]
+        text = [{"input_ids": ids} for ids in batched(self.sequences[rank::ranks])]
         first = (rank - len(self.sequences)) % ranks
         return text + [{"input_ids": each.ids, **each.image} for each in self.pictured[first::ranks]]
 

@@ -10,7 +10,6 @@ from ..errors import RblnQuantError, ResumableError
 from ..families import BlockSpec
 from ..formats.decode import TILE_VALUES
 from ..formats.describe import Linear
-from ..options.groups import DEFAULT_SEQ_LEN
 from ..planning import Plan
 from ..quant.solver import work_values
 from ..sizes import format_size
@@ -68,9 +67,6 @@ def _computing(plan: Plan, linears: Collection[Linear], *, on_cpu: bool) -> int:
         size += 4 * (weights + 2 * widest**2 + (6 if routed else 3) * solving)
     if weigh and weigh.whole_model:  # the Hessians of the outputs, or the head
         size += 4 * max(sum(linear.shape[0] ** 2 for linear in linears), architecture.vocabulary * hidden)
-    if plan.method.tune:  # the codes unrounded and rounded, their gradient, Adam's two moments, and a backward pass
-        length = plan.options.seq_len or DEFAULT_SEQ_LEN
-        size = max(size, 22 * weights + 4 * widest * hidden + 4 * length * (6 * widest + 12 * hidden))
     return size
 
 

@@ -20,7 +20,6 @@ from .steps import (
     SmoothInputs,
     Solve,
     Transform,
-    Tune,
     WeighOutputs,
 )
 
@@ -127,6 +126,5 @@ def _fitting(request: Request, scheme: QuantizationConfig, grid: Grid, effort: s
         weigh_outputs=None if has_set_scales else _weighing(source, scheme, effort=effort, seed=seed),
         refit=Refit(entry_ridge=0.3, exit_ridge=1.5) if coarse else Refit(entry_ridge=2.0, exit_ridge=8.0),
         solve=Solve(damping=0.3 if scheme.float_inputs else 0.03, trials=1 if has_set_scales else trials),
-        tune=Tune(seed=seed) if effort == "best" and coarse and not architecture.has_experts else None,
         fit_head=FitHead(ridge=0.01) if coarse and has_own_head else None,
     )

@@ -87,17 +87,6 @@ class WeighOutputs:
     seed: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tune:
-    """Go on from a block's fit by gradient, a sequence at a time."""
-
-    seed: int
-    epochs: int = 2
-    rate: float = 0.3  # in codes, over the root of the number of steps
-    highest_rate: float = 0.03
-    scale_rate: float = 0.001  # of a scale's logarithm
-
-
 @dataclass(frozen=True)
 class FitHead:
     """Let the float head undo the error that is left."""
@@ -120,7 +109,6 @@ class Method:
     search_scales: bool = False  # try several for each row before rounding
     refit: Refit | None = None
     solve: Solve | None = None
-    tune: Tune | None = None
     fold_input_scales: Fold | None = None
     fit_head: FitHead | None = None
 
