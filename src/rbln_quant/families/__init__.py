@@ -2,10 +2,12 @@
 
 from .architecture import Architecture
 from .catalog import FAMILIES, UnsupportedModelError
+from .qwen3_5 import OPTIONAL_KERNELS
 from .spec import Adjustment, AttentionSpec, BlockSpec, Branch, InputGroup, ModelSpec, Relabelling, Role, Shape
 
 __all__ = [
     "FAMILIES",
+    "OPTIONAL_KERNELS",
     "Adjustment",
     "Architecture",
     "AttentionSpec",

@@ -153,8 +153,9 @@ def _unpadded_attention(
     length, cap = query.shape[2], kwargs.get("softcap") if caps else None
     sinks, indices = kwargs.get("s_aux"), kwargs.get("indices")
     settings = {"scaling": kwargs["scaling"], "cap": cap, "sinks": sinks}
+    if indices is not None:  # an indexer may ask for a real mask, but no family with one has more than a causal mask
+        mask = None
     if isinstance(mask, Tensor):
-        assert indices is None  # no family with an indexer has more than a causal mask
         key, value = _cached(module, key, value)
         return _attend(query, key, value, mask, **settings).transpose(1, 2).contiguous(), None
     size = min(mask.size, length) if mask else length

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..errors import RblnQuantError, some
-from ..families.qwen3_5 import OPTIONAL_KERNELS
+from ..families import OPTIONAL_KERNELS
 from ..formats.decode import read_passed, tiles
 from ..formats.describe import Source
 from ..formats.storage import contradiction

@@ -101,8 +101,14 @@ class _IndexerCache:
     keys: Tensor  # [slots, positions, channels]
     step: _Step
 
-    def update(self, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         return keys, values
+
+    def causal_mask(self, queries: int) -> Tensor:
+        """[B, 1, queries, keys], to be added to the indexer's scores."""
+        positions = self.step.starts + torch.arange(queries)
+        future = torch.arange(int(positions.max()) + 1) > positions[:, None, :, None]
+        return torch.zeros(future.shape).masked_fill(future, -torch.inf)
 
     def update_indexer(self, keys: Tensor, *_: object) -> Tensor:
         starts, length = self.step.starts[:, 0].tolist(), keys.shape[1]
@@ -120,6 +126,11 @@ def _attention(
     k, v = k[:, :, None].cpu(), v[:, :, None].cpu()
     output = step.simulator.attend(step, module, grouped.cpu(), k, v, scaling, **extras)
     return output.flatten(1, 2).transpose(1, 2).to(q.device), None
+
+
+def _cache_argument(kwargs: Mapping[str, Any]) -> str:
+    """transformers has renamed it."""
+    return "cache" if "cache" in kwargs else "past_key_values"
 
 
 def _mask_unless_causal(**settings: Any) -> Tensor | None:
@@ -237,19 +248,20 @@ class Simulator:
             starts = cached + chunk.start
             step = _Step(self, phase, slots, starts=starts, valid=chunk.valid, bidirectional=chunk.bidirectional)
             named = {name: chunk.cut(value) for name, value in kwargs.items()}
+            mask = None
             if index in self._index_keys:
-                named["past_key_values"] = _IndexerCache(self._index_keys[index], step)
-            outputs.append(forward(*chunk.cut(args), **named, attention_mask=None, step=step)[:, : chunk.valid])
+                named[_cache_argument(kwargs)] = cache = _IndexerCache(self._index_keys[index], step)
+                mask = cache.causal_mask(chunk.width).to(args[0].device)
+            outputs.append(forward(*chunk.cut(args), **named, attention_mask=mask, step=step)[:, : chunk.valid])
         return torch.cat(outputs, 1)
 
     def _recurrent_block(self, forward: _Forward, slots: list[int], hidden: Tensor, /, **kwargs: Any) -> Tensor:
         """It reads no positions, and padding must not reach its state."""
-        cache_argument = "cache" if "cache" in kwargs else "past_key_values"  # transformers has renamed it
         outputs = []
         for slot, row in zip(slots, hidden.split(1), strict=True):
             if slot not in self._states:
                 self._states[slot] = DynamicCache(config=self._decoder.config)
-            named = kwargs | {"attention_mask": None, cache_argument: self._states[slot]}
+            named = kwargs | {"attention_mask": None, _cache_argument(kwargs): self._states[slot]}
             outputs.append(torch.cat([forward(part, **named) for part in row.split(self._chunk, 1)], 1))
         return torch.cat(outputs)
 
