@@ -1,6 +1,7 @@
 """Threads and memory follow what the process has, in control groups that are laid out as Linux does."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 from rbln_quant import machine
-from rbln_quant.pipeline.shards import thread_count
 from rbln_quant.runtime import device
+from rbln_quant.runtime.pool import thread_count
 
 GB = 10**9
 V2 = {"proc/self/cgroup": "0::/jobs/17\n", "fs/jobs/17/cpu.max": "max 100000", "fs/jobs/17/memory.max": "max"}
@@ -93,3 +94,20 @@ def test_openmp_hardly_spins_unless_the_user_says_otherwise(given, spins):
         f"GOMP_SPINCOUNT = '{spins}'"
         in subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a setting of glibc")
+@pytest.mark.parametrize(("users", "is_reused"), [({}, True), ({"MALLOC_MMAP_THRESHOLD_": "65536"}, False)])
+def test_freed_memory_is_reused_unless_the_user_has_set_malloc(users, is_reused):
+    program = """
+import resource
+from rbln_quant.machine import reuse_freed_memory
+reuse_freed_memory()
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    batches = [b"x" * (1 << 20) for _ in range(64)]
+    del batches
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    faults = int(subprocess.check_output([sys.executable, "-c", program], env=os.environ | users))
+    assert (faults < 64) == is_reused

@@ -1,7 +1,9 @@
 """The cores and the memory that this process really has: its affinity, its container's limits, and its rank's share."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +12,10 @@ from pathlib import Path
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # torch prefers the first
 _SPINS = 1000  # as OpenMP itself takes once it knows of more threads than cores
+_MALLOC_SETTINGS = {  # by the variable with which a user sets it: its number in malloc.h, and our value
+    "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
+}
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
@@ -79,3 +85,10 @@ def prepare_for_torch() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def reuse_freed_memory() -> None:
+    """glibc would return each batch's tensors to the kernel, which would have to clear them for the next batch."""
+    if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & {"GLIBC_TUNABLES", *_MALLOC_SETTINGS}:
+        for number, value in _MALLOC_SETTINGS.values():
+            ctypes.CDLL(None).mallopt(number, value)

@@ -33,7 +33,7 @@ def test_a_recipes_key_given_twice_is_refused(tmp_path, cli):
         {"overwrite": "false"},
         {"static": 1},
         {"seed": None},
-        {"data": [["a"]]},
+        {"data": 3},
         {"revision": 3},
         {"adapter": ["a", "b"]},
     ],

@@ -70,10 +70,10 @@ def _write(path: Path, flags: int, data: np.ndarray, offset: int) -> None:
         os.close(descriptor)
 
 
-def write_bytes(path: Path, offset: int, data: np.ndarray) -> None:
+def write_bytes(path: Path, offset: int, data: np.ndarray, *, direct: bool = True) -> None:
     """Into an existing file. A block that pieces share always goes through the cache, so threads never clash."""
     first, last = -offset % BLOCK, len(data) - (offset + len(data)) % BLOCK
-    if _DIRECT and len(data) >= LARGE_PIECE and first < last:
+    if direct and _DIRECT and len(data) >= LARGE_PIECE and first < last:
         blocks = _aligned(last - first)
         blocks[:] = data[first:last]
         try:

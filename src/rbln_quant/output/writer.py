@@ -31,9 +31,11 @@ def _check_finite(name: str, stored: Tensor) -> None:
 class ShardWriter:
     """The header goes first, from the plan; each piece is then hashed and written straight to its place."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, tuple[str, Shape]]) -> None:
+    def __init__(self, path: Path, tensors: Mapping[str, tuple[str, Shape]], *, direct: bool = True) -> None:
+        """Unless `direct`, every piece goes through the page cache."""
         header, self._places = lay_out(path.name, tensors)
         self._path = path
+        self._direct = direct
         self._size = len(header) + sum(place.size for place in self._places.values())
         self._pieces: list[Piece] = [(0, len(header), checksum(header))]
         path.write_bytes(header)
@@ -53,7 +55,7 @@ class ShardWriter:
         if skip + len(data) > place.size:
             raise AssertionError(f"{name} overruns its place in the shard")
         self._pieces.append((place.offset + skip, len(data), checksum(data.data)))
-        write_bytes(self._path, place.offset + skip, data)
+        write_bytes(self._path, place.offset + skip, data, direct=self._direct)
 
     def receipt(self) -> FileRecord:
         """The checksums of the file, which must be complete."""

@@ -178,7 +178,7 @@ class Journal:
         shapes = {
             f"{name}.{i}": ("F32", shape) for name, states in streams.items() for i, shape in enumerate(states.shapes)
         }
-        writer = ShardWriter(path, shapes)
+        writer = ShardWriter(path, shapes, direct=False)  # so that the disk works during the next layer
         for name, states in streams.items():
             for i, batch in enumerate(states):
                 try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..calibrate.transforms import OuterMaps
 from ..errors import RblnQuantError, ResumableError, UsageError, is_out_of_memory
+from ..machine import reuse_freed_memory
 from ..options.groups import HubOptions
 from ..output.evidence import SourceWatch
 from ..output.manifest import local_manifest
@@ -21,13 +22,14 @@ from ..progress import log, track
 from ..results import Manifest
 from ..runtime.block import Block, read_planned_block
 from ..runtime.device import float32_arithmetic, resolve_device, usable_memory
+from ..runtime.pool import thread_count
 from ..runtime.ranks import Ranks, join_ranks, local_device
 from ..runtime.states import Store
 from .estimate import Estimate, check_device, check_disk, estimate
 from .finish import finish
 from .journal import Journal, fingerprint
 from .preflight import preflight
-from .shards import thread_count, write_block, write_outer_shard
+from .shards import write_block, write_outer_shard
 
 if TYPE_CHECKING:
     from ..calibrate.calibration import Calibration
@@ -126,6 +128,7 @@ def run_pipeline(
         if samples:
             from ..calibrate.calibration import Calibration
 
+            reuse_freed_memory()
             store = Store(journal.scratch / "spilled", needs.states, processor, device_budget=needs.device_states)
             calibration = Calibration(
                 plan, samples, ranks=ranks, store=store, folder=journal.scratch.parent / "experts"

@@ -1,8 +1,7 @@
 """Round and write one shard, a tile of rows at a time, on several threads."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterable
+from concurrent.futures import Executor
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from ..calibrate.transforms import OuterMaps
 from ..formats.decode import read_passed, tiles
 from ..formats.reader import finite
-from ..machine import cores, users_threads
 from ..output.layout import Output, Place
 from ..output.writer import ShardWriter
 from ..planning import Plan
@@ -19,28 +17,9 @@ from ..quant.matmul import product
 from ..quant.weight import pack, pack_e2m1
 from ..results import BlockRecord, ProjectionRecord, Range, significant
 from ..runtime.block import Block, Projection, read_final_norm
+from ..runtime.pool import tile_pool
 from ..runtime.rounder import relative_error
 from ..runtime.weights import RowReader, StoredWeight, stored_weight
-
-_MOST_THREADS = 12  # beyond this the disk is the limit, and each thread holds a tile
-
-
-def thread_count() -> int:
-    """More than the cores, so that those stay busy while some threads wait for the disk."""
-    return min(users_threads() or cores() + 3, _MOST_THREADS)
-
-
-@contextmanager
-def _tile_pool() -> Iterator[Executor]:
-    """Threads that each run torch single-threaded, as the tiles are the parallelism."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(thread_count())
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(before)
 
 
 def _write_floats(
@@ -198,7 +177,7 @@ def write_block(writer: ShardWriter, plan: Plan, block: Block, record: BlockReco
     for feed in plan.folded_groups(block.spec):
         block.fold_input_scale(feed)
 
-    with _tile_pool() as pool:
+    with tile_pool() as pool:
         written = _write_experts(writer, pool, output=plan.output, block=block)
         for name, projection in block.projections.items():
             if name in written:
@@ -229,7 +208,7 @@ def write_outer_shard(writer: ShardWriter, output: Output, shard: int, maps: Out
     table, row_map = (names.embedding, maps.rotation) if shard == output.embedding_shard else (names.head, maps.head)
     if table and not (table == names.head and output.tied):
         weight = stored_weight(source, source.tables[table])
-        with _tile_pool() as pool:
+        with tile_pool() as pool:
             _write_floats(writer, pool, place=Place(table, weight.linear.shape), weight=weight, row_map=row_map)
     if shard == output.embedding_shard:
         return

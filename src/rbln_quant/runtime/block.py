@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from ..quant.matmul import product
 from ..quant.rounding import outer_scale_for
 from ..quant.weight import QuantizedWeight
 from ..results import CARRIED, FLOAT, Range, Treatment
+from .pool import tile_pool
 from .rounder import Rounder
 from .weights import SpilledWeight, StoredWeight, Weight, floats, scale_rows, stored_weight
 
@@ -109,9 +110,10 @@ class Block:
 
     def round(self, *, search: bool = False) -> None:
         """Bring into memory the codes that need no data, but for those of routed experts."""
-        for name, projection in self.projections.items():
-            if projection.grid and name not in self.spec.routed:
-                projection.weight = self.codes(name, search=search)
+        names = [name for name, each in self.projections.items() if each.grid and name not in self.spec.routed]
+        with tile_pool() as pool:
+            for name, codes in zip(names, pool.map(partial(self.codes, search=search), names), strict=True):
+                self.projections[name].weight = codes
 
     def bias(self, name: str) -> Tensor | None:
         experts = self.spec.experts
