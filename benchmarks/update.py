@@ -12,10 +12,14 @@ KINDS = "{texts}/encyclopaedia.txt {texts}/fiction.txt {texts}/maths.jsonl {text
 SMALL, MEDIUM, LARGE = (f"--model HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 PEER = "--peer-python {peer}"
 ABLATION = "ablation.py {texts}/choosing.txt --work {work}/ablation"
+AT_SIZE = f"texts.py {LARGE} --samples 32 {PEER} --only balanced|peer --work {{work}}"
+LARGE_OUTPUTS = "{work}/SmolLM2-1.7B-Instruct-all"
 # Each table's commands. The last one prints it.
 TABLES = {
     "int4": [f"texts.py {KINDS} --own {{texts}}/calibration.txt {PEER} --work {{work}}"],
-    "int4 at size": [f"texts.py {KINDS} {LARGE} --layers 2 --samples 32 --only balanced --work {{work}}"],
+    "int4 at size": [f"{AT_SIZE} {KINDS} {{texts}}/korean.txt --windows 4"],
+    "lambada at size": [AT_SIZE, f"lambada.py {{texts}}/lambada.jsonl {LARGE_OUTPUTS} {LARGE} --count 200"],
+    "answers at size": [AT_SIZE, f"answers.py {{texts}}/fiction.txt {LARGE_OUTPUTS}"],
     "lambada": [
         f"texts.py {MEDIUM} --samples 16 --only balanced|peer {PEER} --work {{work}}",
         "lambada.py {texts}/lambada.jsonl {work}/SmolLM2-360M-Instruct-all --count 500",

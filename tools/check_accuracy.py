@@ -13,7 +13,7 @@ from rbln_quant.formats.checkpoint import open_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES, WINDOWS = 16, 8  # of the built-in texts; a third of the default, to save time
-KNOWN_KL = 0.0904
+KNOWN_KL = 0.0853
 
 
 def main():

@@ -141,3 +141,14 @@ def test_scales_that_do_not_fit_lead_to_calibrate(name, out, cli):
     (line,) = cli("convert", CORPUS / name, "-o", out).stdout.split("Next:\n")[1].splitlines()
     assert line.split()[1] == "calibrate" and "rbln-quant calibrate MODEL" in (out / "README.md").read_text()
     assert "rbln-quant compile" in cli(*line.split()[1:], "--samples", 2, "--seq-len", 64).stdout.split("Next:")[1]
+
+
+def test_turns_end_although_the_template_also_names_the_plain_end(source, out):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(random_model(source, "llama", vocab_size=320))
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}{{ '>' if add_generation_prompt else eos_token }}"
+    )
+    tokenizer.save_pretrained(source)
+    rbln_quant.quantize(source, out, weights="int8")
+    assert tokenizer.convert_tokens_to_ids("<|end|>") in read_json(out / "generation_config.json")["eos_token_id"]

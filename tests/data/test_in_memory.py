@@ -38,6 +38,12 @@ def test_it_equals_the_file(column, rows, as_dataset, model, tmp_path):
     assert ours["kl"] == theirs["kl"] and list(ours["by_kind"]) == ["data in memory"]
 
 
+def test_a_data_sets_column_is_its_rows(model):
+    column = pytest.importorskip("datasets").Dataset.from_dict({"text": TEXTS})["text"]
+    ours, theirs = (rbln_quant.evaluate(model, data=each, **SMALL)["perplexity"] for each in (column, TEXTS))
+    assert ours == theirs
+
+
 def test_rows_mix_with_other_sources(model):
     kinds = rbln_quant.evaluate(model, data=[TEXTS, "builtin", CHATS, TEXT], **SMALL)["by_kind"]
     assert {"data in memory", "korean", "data in memory (3)", str(TEXT)} < kinds.keys()
@@ -50,6 +56,8 @@ def test_rows_mix_with_other_sources(model):
         (["my notes.txt", "other.jsonl"], "does not exist"),
         ({"text": TEXTS}, "is a dict"),
         ([*TEXTS, 3.5], "row 15"),
+        ([], "is empty"),
+        ("", "is empty"),
     ],
 )
 def test_what_is_ambiguous_is_refused(data, phrase, model):

@@ -12,6 +12,8 @@ import warm
 from data_reading import read_records
 from support import CORPUS, TEXT
 
+from rbln_quant import RblnQuantError
+
 PROSE = TEXT.read_text()
 ROWS = 17_000
 
@@ -123,3 +125,11 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     assert result.returncode == 0, result.stderr
     peaks = list(map(int, result.stdout.split()))
     assert peaks[-1] - peaks[0] < 200 * 1024
+
+
+@pytest.mark.parametrize("count", [30, 7000])
+def test_an_object_of_columns_is_refused_at_any_size(count, tmp_path):
+    columns = {"id": [f"row {number}" for number in range(count)], "text": list(map(row, range(count)))}
+    (tmp_path / "columns.json").write_text(json.dumps(columns))
+    with pytest.raises(RblnQuantError, match=r"columns\.json"):
+        read_records(tmp_path / "columns.json", "text")

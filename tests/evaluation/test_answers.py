@@ -32,6 +32,54 @@ def twin(sound, tmp_path, **changes):
     return folder
 
 
+def test_no_worse_does_not_judge_the_model_to_beat(sound, tmp_path):
+    rbln_quant.quantize(sound, tmp_path / "new", weights="int8")
+    old = twin(sound, tmp_path, fault=(" friend", " there"))
+    asked = ASKED | {"samples": 32, "data": [CHATS, "builtin"]}
+    new, baseline = rbln_quant.compare([tmp_path / "new", old], reference=sound, no_worse=True, **asked)["candidates"]
+    assert baseline["passed"] and baseline["answers"]["looped"] > 0 == new["answers"]["looped"]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE.replace("'<call>'", "'[assistant]'"), "{{ raise_exception('broken') }}"])
+def test_a_template_that_asks_otherwise_fails(template, sound, tmp_path):
+    (twin(sound, tmp_path) / "chat_template.jinja").write_text(template)
+    result = rbln_quant.evaluate(tmp_path / "twin", reference=sound, max_answer_drop=0, **ASKED)
+    assert result["failures"] == ["its chat template does not write prompts as the reference's does"]
+    assert rbln_quant.evaluate(tmp_path / "twin", reference=sound, max_kl=1, data=TEXT, **SMALL)["passed"]
+
+
+@pytest.mark.parametrize("option", [{"tools": WEATHER}, {"system": "Secret"}])
+def test_answers_to_the_users_tools_or_system_message_are_not_saved(option, sound, tmp_path):
+    folder = twin(sound, tmp_path)
+    result = rbln_quant.evaluate(folder, reference=sound, answers=1, max_new_tokens=8, save=True, **option, **SMALL)
+    assert len(result["answers"]["examples"]) == 1
+    assert read_json(folder / "rbln_quant_evaluation.json")["answers"]["examples"] == []
+
+
+@needs_harness
+def test_a_thought_that_never_closes_is_no_answer(sound, tmp_path):
+    folder = twin(sound, tmp_path, early=("<think>", "42"), endless=("\n\nBye", "\n\nBye"))
+    result = rbln_quant.evaluate(folder, reference=sound, tasks=task_file(tmp_path), chat=True, thinking=True, **SMALL)
+    assert (result["tasks"]["sums"]["accuracy"], result["tasks"]["sums"]["reference_accuracy"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "weather", "arguments": {"city": "Seoul"}}}]',
+        '<tool_call>{{"name": "weather", "arguments": {"city": "Seoul"}}}</tool_call>',
+        '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Seoul"}}',
+        'I would use weather with {"city": "Seoul"}',
+    ],
+)
+def test_a_call_that_a_server_would_not_parse_is_none(text):
+    assert tool_calls(text, ["weather"]) == []
+
+
+def test_opposite_switches_are_refused(sound, cli):
+    assert "given twice" in cli("generate", sound, "Hi", "--chat", "--thinking", "--no-thinking").stderr
+
+
 def test_a_sound_twin_passes(sound, tmp_path):
     result = rbln_quant.evaluate(twin(sound, tmp_path), reference=sound, max_answer_drop=0, **ASKED)
     answers = result["answers"]

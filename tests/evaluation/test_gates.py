@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import CORPUS, TEXT, change_json, read_json, token_ids, write_rows
+from support import CORPUS, TEXT, change_json, edited, read_json, token_ids, write_rows
 from tiny_models import tiny, with_sentence_modules
 from tiny_processors import with_processor
 
@@ -146,3 +146,20 @@ def test_a_gate_on_kl_covers_embeddings(source, out, cli):
     with_sentence_modules(source)  # too late: the output has been rotated
     result = cli("evaluate", out, "--reference", source, "--max-kl", 10, "--seq-len", 64)
     assert result.exit_code == 1 and "cosine of its embeddings" in result.stderr
+
+
+def test_an_earlier_output_is_no_reference_for_what_was_made_from_it(made, out):
+    int4, int8 = made
+    rbln_quant.convert(int4, out, layout="vllm")
+    with pytest.raises(rbln_quant.RblnQuantError, match=r"an earlier output.*base-llama"):
+        rbln_quant.evaluate(out, reference=int4, max_kl=1)
+    assert rbln_quant.evaluate(out, reference=int8, max_kl=100, samples=2, seq_len=64)["passed"]
+
+
+def test_a_gate_on_the_cosine_sees_a_broken_head(source, out):
+    reference = shutil.copytree(MODEL, source)
+    (reference / "README.md").write_text("---\npipeline_tag: feature-extraction\n---\n")
+    broken = edited(reference, source.with_name("broken"), lambda stored: stored["lm_head.weight"].neg_())
+    rbln_quant.quantize(broken, out, weights="int8")
+    result = rbln_quant.evaluate(out, reference=reference, min_cosine=0.99, samples=2, seq_len=64, save=True)
+    assert result["cosine"] > 0.99 and "--max-kl" in result["failures"][0]

@@ -5,11 +5,16 @@ import torch
 import transformers
 from built_models import TEMPLATE, WEATHER, bad_at_korean, remembering, scripted, tokenizer
 from support import ATOM, REBEL, SMALL, TEXT, change_json, edited, float_logits, random_model
+from tiny_models import tiny
 
 import rbln_quant
 from rbln_quant.data.recall import recall_windows
+from rbln_quant.data.scoring_set import builtin_windows, scoring_windows
+from rbln_quant.data.sources import locate
 from rbln_quant.data.windows import UNCOUNTED, Encoder
 from rbln_quant.evaluation.metrics import MetricAccumulator, RecallTally
+from rbln_quant.options.data import InMemory
+from rbln_quant.options.groups import HubOptions
 
 KINDS = ["english", "korean", "code", "maths", "chats", "tools", "recall"]
 
@@ -123,3 +128,22 @@ def test_a_template_changes_only_the_kinds_that_are_chats(source):
     assert (
         {"chats", "tools"} <= {kind for kind in KINDS if plain[kind] != templated[kind]} <= {"chats", "tools", "maths"}
     )
+
+
+def test_an_answer_after_a_long_question_counts_in_large_data_too(monkeypatch):
+    chat = [{"role": "user", "content": "Why? " * 2000}, {"role": "assistant", "content": "Because."}]
+    found = []
+    for small in (10**9, 10):
+        monkeypatch.setattr("rbln_quant.data.scoring_set.SMALL", small)
+        found.append(scoring_windows(locate(InMemory([chat], 1), None, HubOptions()), tokenizer(), length=64, count=2))
+    assert found[0].targets == found[1].targets != []
+
+
+def test_each_kind_has_two_windows_at_any_length():
+    kinds = builtin_windows(tokenizer(), length=131072, count=1, source=None, with_recall=False)
+    assert len(kinds) == 6 and all(samples.count >= 2 for samples in kinds)
+
+
+def test_a_window_beyond_a_table_of_positions_is_refused():
+    with pytest.raises(rbln_quant.RblnQuantError, match="positions: lower it"):
+        rbln_quant.evaluate(tiny("opt")[0], seq_len=10_000)

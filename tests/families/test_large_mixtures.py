@@ -1,6 +1,7 @@
 """Latent attention, sinks and four-bit experts through every command, against transformers."""
 
 import importlib.util
+from pathlib import Path
 
 import pytest
 import torch
@@ -162,6 +163,36 @@ def test_ministral_3_as_published_becomes_a_mistral_within_its_first_context(sou
     first_context = MINISTRAL3_ROPE["original_max_position_embeddings"]
     assert transformers.AutoConfig.from_pretrained(out).max_position_embeddings == first_context
     assert rbln_quant.plan(out, npu=ATOM)["max_seq_len"] == first_context
+    with pytest.raises(RblnQuantError, match="scales its queries"):
+        rbln_quant.plan(source, npu=ATOM, max_seq_len=2 * first_context)
+
+
+def test_plan_keeps_the_codes_of_four_bit_experts(source, cli):
+    rbln_quant.quantize(large("deepseek_v3"), source, weights="nvfp4", effort="fast")
+    (source / "rbln_quant.json").unlink()
+    command = rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0].split()
+    assert command[1] == "convert" and cli(*command[1:]).exit_code == 0
+    written = tensors(Path(command[command.index("-o") + 1]))
+    assert all(same_bytes(values, written[name]) for name, values in tensors(source).items() if ".experts." in name)
+
+
+def test_a_dense_layer_that_is_not_whole_blocks_wide_is_served_in_float(out, cli):
+    source = large("deepseek_v2", intermediate_size=320)
+    with pytest.raises(RblnQuantError, match=r"Add --keep-float mlp\.gate_proj --keep-float mlp\.down_proj"):
+        rbln_quant.quantize(source, out, weights="nvfp4", npu=REBEL)
+    command = rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0].split()
+    assert "vllm serve" in cli(*command[1:]).stdout
+    layers = read_json(Path(command[command.index("-o") + 1]) / "rbln_quant.json")["layers"]
+    kept = {name for name, record in layers.items() if record["treatment"] == "float"}
+    assert kept == {f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")}
+
+
+def test_minimaxs_draft_layers_are_dropped_with_a_note(source, out):
+    def with_draft(stored):
+        stored["model.layers.2.input_layernorm.weight"] = torch.ones(256)
+
+    edited(large("minimax_m2"), source, with_draft, lambda config: config.update(num_mtp_modules=1))
+    assert any("model.layers.2." in note for note in rbln_quant.quantize(source, out, weights="fp8")["notes"])
 
 
 @needs_sdk

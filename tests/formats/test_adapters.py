@@ -340,6 +340,15 @@ def test_fused_experts_are_merged_as_peft_merges_them(family, layout, tmp_path, 
         assert relative(run(rbln_quant.load(out)), expected) < 0.5 * relative(run(base_model(base)), expected)
 
 
+@pytest.mark.parametrize("declared_by", ["names", "card"])
+def test_an_adapter_with_no_task_may_still_be_for_embeddings(declared_by, base, tmp_path, out):
+    loader = transformers.AutoModel if declared_by == "names" else transformers.AutoModelForCausalLM
+    peft.get_peft_model(loader.from_pretrained(base), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    if declared_by == "card":
+        (tmp_path / "adapter" / "README.md").write_text("---\npipeline_tag: sentence-similarity\n---\n")
+    assert rbln_quant.quantize(tmp_path / "adapter", out, weights="int8")["task"] == "feature-extraction"
+
+
 def test_an_adapter_for_embeddings_keeps_the_basis(base, tmp_path, out, cli):
     adapter = trained(base, tmp_path / "adapter", task_type="FEATURE_EXTRACTION")
     assert cli("quantize", adapter, "-o", out, "--weights", "int4", "--samples", 8, "--seq-len", 128).exit_code == 0

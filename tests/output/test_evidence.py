@@ -142,3 +142,21 @@ def test_finished_layers_survive_a_refusal(tmp_path, cli):
     assert cli("quantize", "bad", "-o", "out", "--weights", "int8").exit_code == 1
     (kept,) = tmp_path.glob(f".out.partial/*/output/{SHARD}")
     assert kept.read_bytes() == (tmp_path / "int8" / SHARD).read_bytes()
+
+
+def test_a_result_with_no_gate_does_not_take_a_failure_back(standing):
+    assert not save("int4", max_kl=0)["passed"]
+    with pytest.raises(rbln_quant.RblnQuantError, match="a gate that you accept"):
+        save("int4")
+    rbln_quant.compare(["int8", "int4"], reference="model", data="text.txt", samples=2, seq_len=64, save=True)
+    assert not standing("int4")[1] and rbln_quant.report("int4", "page.html")["comparison"]
+    assert save("int4", max_kl=100)["passed"] and standing("int4")[1]
+
+
+def test_a_data_folder_that_has_other_files_now(standing):
+    Path("texts").mkdir()
+    shutil.copy(TEXT, "texts/a.txt")
+    rbln_quant.evaluate("int8", reference="model", data="texts", samples=2, seq_len=64, save=True)
+    assert standing("int8") == (True, True)
+    Path("texts/a.txt").rename("texts/b.txt")
+    assert standing("int8") == (False, True)

@@ -169,6 +169,7 @@ def test_nothing_private_leaves(hub, tmp_path, cli):
         "{% for m in messages %}{{ m.content if m.role == 'user' else raise_exception(m.content) }}{% endfor %}"
     )
     change_json(base / "tokenizer_config.json", name_or_path=str(base), tokenizer_file=str(base / "tokenizer.json"))
+    change_json(base / "config.json", train_files=[str(secret / "a")], dataset="data/secret.csv")
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig())
     model.save_pretrained(secret / "secret-adapter")
     chats = [[{"role": "user", "content": text}] for text in TEXT.read_text().split("=====")]

@@ -35,6 +35,8 @@ def test_the_layout_follows_the_job(name, options, layout, tmp_path, out):
         ("qwen3_moe", {"weights": "nvfp4", "npu": ATOM}, "REBEL"),
         ("qwen3_moe", {"weights": "nvfp4", "layout": "optimum"}, "--layout vllm"),
         ("glm4", {"weights": "int8", "npu": ATOM}, "REBEL"),
+        ("qwen3_moe", {"weights": "int4", "npu": REBEL}, "experts in float.*--weights nvfp4.*--layout optimum"),
+        ("qwen3_moe", {"weights": "fp8", "npu": REBEL, "keep_float": "oproj"}, "matches no projection"),
     ],
 )
 def test_a_job_that_no_layout_takes(name, options, cause, tmp_path, out):

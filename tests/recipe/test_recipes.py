@@ -156,3 +156,15 @@ def test_another_candidate_is_only_read(passed, recipe, tmp_path):
     before = contents(shutil.copytree(passed, tmp_path / "last"))
     assert steps_run(recipe(GATED + '[compare]\ncheckpoints = ["last"]\nno_worse = true\n')) == ["compare", "report"]
     assert contents(tmp_path / "last") == before and (passed / "rbln_quant_comparison.json").exists()
+
+
+def test_what_the_user_put_beside_a_waiting_model_stays(recipe, tmp_path):
+    assert not rbln_quant.run(recipe(RECIPE.replace("0.05", "0.0")))["passed"]
+    (notes := tmp_path / ".ready.partial" / "pending" / "notes.txt").write_text("mine")
+    assert rbln_quant.run(recipe(RECIPE))["passed"] and notes.read_text() == "mine"
+
+
+def test_a_gate_is_not_up_to_date_on_another_evaluation(recipe, tmp_path):
+    steps_run(recipe(RECIPE))
+    rbln_quant.evaluate(tmp_path / "ready", data=TEXT, samples=2, save=True)
+    assert steps_run(recipe(RECIPE)) == ["evaluate", "report"]

@@ -271,3 +271,11 @@ def test_more_devices_are_not_advised_where_none_would_do(source):
         folder = only_config(source.with_name(str(devices)), config)
         reason = rbln_quant.plan(folder, npu=ATOM, max_seq_len=32768, num_devices=devices)["reason"]
         assert reason.startswith("Nothing fits") and "devices" not in reason.partition("Use ")[2]
+
+
+def test_a_smaller_batch_never_needs_more_devices(source):
+    config = QWEN3_32B | {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944}
+    folder = only_config(source, config | {"num_attention_heads": 28, "num_key_value_heads": 4})
+    plans = (rbln_quant.plan(folder, npu=ATOM, max_seq_len=32768, batch_size=size) for size in range(4, 45, 5))
+    needed = [each["recommended"]["replicas"] * each["recommended"]["num_devices"] for each in plans]
+    assert needed == sorted(needed) and needed[0] < needed[-1]

@@ -36,7 +36,8 @@ def _parameter(field: Declared) -> click.Parameter:
         return click.Argument([field.name], type=_type_of(field), nargs=-1 if option.repeatable else 1, required=True)
     names = [flag(field.name), *option.aliases, field.name]
     if bool in field.types and field.default is None:
-        return click.Option([f"{names[0]}/--no-{names[0][2:]}", field.name], default=None, help=option.help)
+        switch = [f"{names[0]}/--no-{names[0][2:]}", field.name]
+        return click.Option(switch, multiple=True, default=(), callback=_only_value, help=option.help)
     if bool in field.types:
         return click.Option(names, is_flag=True, help=option.help)
     settings: dict[str, Any] = {"required": True}

@@ -18,8 +18,6 @@ from .sources import DataSource, load_records
 from .tokenizer import opened, opening
 
 _SWITCHES = ("enable_thinking", "thinking")  # as templates name it
-# By family, and the most usual last.
-_THOUGHT_ENDS = ("</seed:think>", "[/THINK]", "<channel|>", "<|message|>", "</thought>", "</think>")
 
 
 def asking(text: str) -> Chat:
@@ -28,11 +26,6 @@ def asking(text: str) -> Chat:
 
 def thinking_settings(options: ChatOptions) -> dict[str, bool]:
     return {} if options.thinking is None else dict.fromkeys(_SWITCHES, options.thinking)
-
-
-def thought_end(tokenizer: Any) -> str:
-    """What follows the last of these in an answer is meant for the user."""
-    return next((end for end in _THOUGHT_ENDS if end in str(tokenizer.chat_template)), _THOUGHT_ENDS[-1])
 
 
 def _read_tools(given: Any) -> list[Any]:
@@ -98,7 +91,7 @@ class Prompter:
 class Prompt:
     chat: Chat
     ids: list[int]
-    built_in: bool
+    built_in: bool  # all of it, with no system message or tool of the user's
 
 
 def _before_answer(chat: Chat) -> Chat:
@@ -111,13 +104,14 @@ def _before_answer(chat: Chat) -> Chat:
 
 
 def _prompt(record: Record, prompter: Prompter, *, room: int, built_in: bool) -> Prompt:
-    chat = prompter.completed(_before_answer(record.value))
+    asked = _before_answer(record.value)
+    chat = prompter.completed(asked)
     if record.images or not chat.messages:
         raise UnusableChat("it has images" if record.images else "it has no question")
     ids = prompter.ids(chat)
     if len(ids) > room:
         raise UnusableChat(f"its {len(ids)} tokens leave the model's positions no room for --max-new-tokens")
-    return Prompt(chat, ids, built_in)
+    return Prompt(chat, ids, built_in and (chat.messages, chat.tools or None) == (asked.messages, asked.tools or None))
 
 
 def _builtin_chats(tokenizer: Any) -> list[Record]:

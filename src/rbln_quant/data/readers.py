@@ -96,12 +96,26 @@ def _document_rows(document: Any, column: str | None) -> list[Any]:
     return document if isinstance(document, list) else [document]
 
 
+def _with_one_key(events: Iterable[tuple[str, str, Any]], path: Path, key: str) -> Iterator[tuple[str, str, Any]]:
+    for event in events:
+        prefix, kind, value = event
+        if not prefix and kind == "map_key" and value != key:
+            raise RblnQuantError(
+                f"{path} is one object with several keys, among them {key} and {value}, so its records cannot be told. "
+                "Save them as a list, or one to a line of a .jsonl file."
+            )
+        yield event
+
+
 def _array_rows(stream: TextIO, path: Path, key: str | None) -> Iterator[Any]:
     import ijson
 
-    chunks = (text.encode() for text in iter(lambda: stream.read(2**16), ""))
+    file = ijson.from_iter(text.encode() for text in iter(lambda: stream.read(2**16), ""))
     try:
-        yield from ijson.items(ijson.from_iter(chunks), f"{key}.item" if key else "item", use_float=True)
+        if key is None:
+            yield from ijson.items(file, "item", use_float=True)
+        else:
+            yield from ijson.items(_with_one_key(ijson.parse(file, use_float=True), path, key), f"{key}.item")
     except ijson.JSONError as error:
         raise RblnQuantError(f"{path} is not valid JSON ({str(error).splitlines()[0]}). Fix or remove it.") from None
 
@@ -217,7 +231,7 @@ def arrow_rows(path: Path) -> Rows:
 def memory_rows(data: InMemory) -> Rows:
     """A data set is read as Arrow, whatever its format, so that no image is decoded or fetched."""
     rows = data.rows
-    if not isinstance(rows, list | tuple):
+    if hasattr(rows, "with_format"):  # which a list or a column has not
         rows = (_as_written(row) for batch in rows.with_format("arrow").iter(_BATCH_ROWS) for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
         yield f"{data}, row {number}", list(row) if isinstance(row, tuple) else row

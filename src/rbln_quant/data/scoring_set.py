@@ -1,6 +1,7 @@
 """The windows that are scored, of each kind of text, and which of their tokens count."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from ..formats.describe import Source
 from ..notes import Note
 from ..results import BUILT_IN, BUILT_IN_KINDS, TEXT_KINDS
 from .builtin import scoring_records
-from .chats import answer_spans, rendered, shared_length, usual_role
+from .chats import UnusableChat, answer_spans, rendered, shared_length, usual_role
 from .columns import Record
 from .readers import SMALL
 from .recall import recall_windows
@@ -36,6 +37,11 @@ def _chat_targets(record: Record, encoder: Encoder, ids: list[int], limit: int |
 
 
 def _chat_windows(record: Record, encoder: Encoder, length: int, limit: int | None) -> list[Window]:
+    """`limit` counts from the first answer."""
+    if limit and encoder.tokenizer.chat_template:
+        with suppress(UnusableChat):  # which the encoder counts
+            spans = answer_spans(record.value, partial(rendered, tokenizer=encoder.tokenizer))
+            limit += next((start for start, _ in spans), 0)
     ids, start = encoder.ids(record, limit), opening(encoder.tokenizer)
     if not ids:
         return []
@@ -101,6 +107,8 @@ def builtin_windows(tokenizer: Any, *, length: int, count: int, source: Source, 
     for kind in TEXT_KINDS:
         held, encoder = LoadedRecords(scoring_records(kind, tokenizer)), Encoder(tokenizer, BUILT_IN, source)
         samples, _ = _samples(held, encoder, length=length, count=count, takes_short_text=True)
+        if samples.count == 1:  # the window is too long for this text
+            samples, _ = _samples(held, encoder, length=max(2, samples.tokens // 2), count=count, takes_short_text=True)
         kinds.append(replace(samples, kind=kind))
     if with_recall:
         kinds.append(recall_windows(Encoder(tokenizer, BUILT_IN, source), length=length, count=count))

@@ -48,6 +48,7 @@ class DataSource:
     verbatim: bool = False  # plain text keeps its blank lines
     notes: tuple[Note, ...] = ()
     in_memory: InMemory | None = None
+    folder: Path | None = None  # if the files are a folder's
 
     @property
     def is_on_hub(self) -> bool:
@@ -138,7 +139,8 @@ def locate(data: str | InMemory, column: str | None, hub: HubOptions, *, scoring
         raise RblnQuantError(
             f"--data {data} does not exist. Give a file, a folder, or hf:OWNER/NAME for a Hub data set."
         )
-    return DataSource(name=data, files=files, column=column, hub=hub, verbatim=scoring and path.is_file(), notes=notes)
+    verbatim, folder = scoring and path.is_file(), path if path.is_dir() else None
+    return DataSource(name=data, files=files, column=column, hub=hub, verbatim=verbatim, notes=notes, folder=folder)
 
 
 def check_data(data: str | InMemory, column: str | None, hub: HubOptions, *, scoring: bool = False) -> None:

@@ -10,12 +10,13 @@ import transformers
 
 from ..data.chats import shared_length
 from ..data.columns import spelled
-from ..data.prompts import Prompt, thought_end, tool_names
+from ..data.prompts import Prompt, tool_names
 from ..data.tokenizer import generation_settings
 from ..notes import Note
 from ..progress import track
 from ..results import AnswerPair, Answers
 from ..runtime.loading import ModelLoader
+from .thoughts import without_thoughts
 from .tool_calls import Call, tool_calls
 
 _BATCH, _BATCH_TOKENS = 64, 1 << 15  # the most sequences that are answered together, and their most tokens
@@ -69,15 +70,10 @@ def answer(
             for number, tokens in zip(numbers, _generate(model, [prompts[each].ids for each in numbers]), strict=True):
                 length = next((place for place, token in enumerate(tokens) if token in ends), len(tokens))
                 said = tokenizer.decode(tokens[:length], clean_up_tokenization_spaces=False)
-                calls = tool_calls(_without_thoughts(said, tokenizer), tool_names(prompts[number].chat.tools))
+                answered = without_thoughts(tokenizer.decode(prompts[number].ids), said, tokenizer)
+                calls = tool_calls(answered, tool_names(prompts[number].chat.tools))
                 replies[number] = Reply(tokens[:length], finished=length < len(tokens), calls=calls)
     return [replies[number] for number in range(len(prompts))]
-
-
-def _without_thoughts(text: str, tokenizer: Any) -> str:
-    """Where every message has a header, the end of a thought also opens a call's arguments, after the tool's name."""
-    end = thought_end(tokenizer)
-    return text.rpartition("<|end|>" if end == "<|message|>" else end)[2]
 
 
 def _share(marks: Sequence[float]) -> float | None:

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..data.sources import check_data
 from ..errors import RblnQuantError, some
-from ..formats.checkpoint import CARD, Checkpoint, open_model
+from ..formats.checkpoint import Checkpoint, open_model
 from ..formats.describe import describe
-from ..formats.files import write_json
 from ..formats.producers import SETTINGS_FILES
 from ..notes import Note, noted, texts
 from ..options.commands import DEFAULT_LENGTH
@@ -17,18 +15,17 @@ from ..options.data import data_sources
 from ..options.groups import HubOptions
 from ..options.scoring import CompareOptions, EvaluateOptions, ScoringOptions
 from ..output.evidence import damaged_weights, evidence_for, has_same_weights, watching
-from ..output.manifest import COMPARISON, EVALUATION, read_manifest, target_of
+from ..output.manifest import read_manifest, target_of
 from ..output.serving import fewest_serving
-from ..progress import log
-from ..reporting.card import has_our_card, write_card
+from ..reporting import history
 from ..reporting.comparing import best_of, comparison_failures, smallest_passing, verdict
-from ..reporting.public import comparison_without_own_text, without_own_text
 from ..reporting.usage import npu_of
 from ..results import BUILT_IN, MIXED_WITH, Candidate, Comparison, Evaluation, Manifest
 from ..targets import ATOM, REBEL, npu_for, npu_named
 from ..targets.graph import GraphOptions
 from ..targets.memory import fewest_devices, memory
 from ..targets.npus import npu_notes
+from .saving import check_keeps_failure, save_result
 
 if TYPE_CHECKING:
     from ..runtime.loading import ModelLoader
@@ -75,6 +72,17 @@ def _open_reference(options: ScoringOptions, manifests: Sequence[Manifest]) -> C
     return reference
 
 
+def _check_whole_loss_counts(manifest: Manifest, reference: Checkpoint) -> None:
+    """Against an output that the checkpoint was made from, a gate would not see what that one had lost already."""
+    earlier = read_manifest(reference.folder)
+    runs = history.runs_of(earlier) if earlier else []
+    if any(map(history.rounded, runs)) and manifest["history"][: len(runs)] == runs:
+        raise RblnQuantError(
+            f"The reference, {reference.folder.name}, is an earlier output that this checkpoint was made from, so a "
+            f"gate would miss what that had lost. Give the original, {history.original_of(manifest)['name']}."
+        )
+
+
 def _own_notes(checkpoint: Checkpoint, reference: Checkpoint | None, options: ScoringOptions) -> list[Note]:
     """What the bytes alone say against the figures to come."""
     notes, manifest = [], read_manifest(checkpoint.folder)
@@ -90,6 +98,8 @@ def _own_notes(checkpoint: Checkpoint, reference: Checkpoint | None, options: Sc
             )
         text = "The reference has the same weights, so these figures leave out whatever those have lost."
         notes.append(Note("own_reference", text, severity="warning"))
+    if manifest and reference and options.has_gate:
+        _check_whole_loss_counts(manifest, reference)
     return notes
 
 
@@ -117,7 +127,7 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
     from .scores import score
 
     resolve_device(options.device)
-    models, scored = [ModelLoader.as_stored(each.checkpoint) for each in opened], []
+    models, scored = [ModelLoader.as_stored(each.checkpoint) for each in opened], list[_Scored]()
     checkpoints = [model.source.checkpoint for model in models]
     reference = reference and reference.download(SETTINGS_FILES)
     with watching(*checkpoints, *filter(None, [reference])):
@@ -150,7 +160,8 @@ def _score(opened: Sequence[_Opened], options: ScoringOptions) -> list[_Scored]:
             **noted([]),
             "evidence": {**found, "files": found["files"] | data_files},
         }
-        evaluation = _with_notes(evaluation, [*notes, *gate_notes(scores, observed, notes, options)])
+        failures = gate_notes(scores, observed, notes, options, is_first=not scored)
+        evaluation = _with_notes(evaluation, [*notes, *failures])
         scored.append(_Scored(model, evaluation, observed))
     return scored
 
@@ -168,23 +179,12 @@ def _advised(scored: _Scored, manifest: Manifest | None, graph: GraphOptions) ->
     return replace(scored, evaluation=_with_notes(scored.evaluation, notes))
 
 
-def save_result(folder: Path, evaluation: Evaluation, comparison: Comparison | None = None) -> None:
-    """A comparison that was saved earlier would not be of this evaluation."""
-    (folder / COMPARISON).unlink(missing_ok=True)
-    is_card_ours = has_our_card(folder)
-    write_json(folder / EVALUATION, without_own_text(evaluation))
-    if comparison:
-        write_json(folder / COMPARISON, comparison_without_own_text(comparison))
-    if is_card_ours:
-        write_card(folder)
-    else:
-        log.warning("%s was edited, so it is left as it is. Remove it to get a card with this result.", folder / CARD)
-
-
 def _check_saving(opened: Sequence[_Opened], options: ScoringOptions) -> None:
     if options.save and not any(each.is_ours for each in opened):
         names = " or ".join(each.name for each in opened)
         raise RblnQuantError(f"--save writes only into a local folder that rbln-quant wrote, which {names} is not.")
+    if options.save and len(opened) == 1 and not options.has_gate:
+        check_keeps_failure(opened[0].checkpoint.folder.path)
 
 
 def evaluate_checkpoint(options: EvaluateOptions) -> Evaluation:
@@ -193,7 +193,7 @@ def evaluate_checkpoint(options: EvaluateOptions) -> Evaluation:
     (scored,) = _score([opened], options)
     scored = _advised(scored, opened.manifest, _graph([scored], npu=scored.evaluation["npu"]))
     if options.save:
-        save_result(opened.checkpoint.folder.path, scored.evaluation)
+        save_result(opened.checkpoint.folder.path, scored.evaluation, is_judged=options.has_gate)
     return scored.evaluation
 
 
@@ -271,5 +271,6 @@ def compare_checkpoints(options: CompareOptions) -> Comparison:
     )
     for each, result in zip(opened, scored, strict=True):
         if result.evaluation["saved"]:
-            save_result(each.checkpoint.folder.path, result.evaluation, comparison)
+            is_judged = options.has_limit or (options.no_worse and each is opened[0])
+            save_result(each.checkpoint.folder.path, result.evaluation, comparison, is_judged=is_judged)
     return comparison

@@ -67,6 +67,7 @@ _SHOWN_WORSE = "which is measurably worse than --no-worse allows"
 _NOISE = 1e-7  # of float32 in one token's loss, so that exact models are equal
 _VOIDING = {
     "other_tokenizer": "its tokenizer or processor does not read the data as the reference's does",
+    "other_template": "its chat template does not write prompts as the reference's does",
     "damaged": "its weights are not as they were written",
 }
 
@@ -92,6 +93,7 @@ def _kl_failures(scores: Scores, limit: float) -> Iterator[Note]:
         yield _failure("max_kl", f"KL {images['kl']:.5f} on answers about images is above --max-kl {limit}")
 
 
+_BROKEN_KL = 1  # fails a gate on any other measure; plain rounding to four bits stays below it
 _ROUNDING = 1e-9  # of a share, so that a drop at the very limit passes
 _LARGE_DROP = 25  # points; without a limit, so much fails even where the answers are too few to rule out chance
 
@@ -134,29 +136,36 @@ def answer_faults(answers: ComparedAnswers, limit: float | None) -> Iterator[str
             )
 
 
-def _answer_notes(answers: ComparedAnswers, options: ScoringOptions) -> Iterator[Note]:
-    for fault in answer_faults(answers, options.max_answer_drop):
-        if options.has_gate:
+def _answer_notes(answers: ComparedAnswers, limit: float | None, *, is_judged: bool) -> Iterator[Note]:
+    for fault in answer_faults(answers, limit):
+        if is_judged:
             yield _failure("answers", fault)
         else:
             yield Note("answers", f"{fault[0].upper()}{fault[1:]}.", severity="warning")
 
 
-def gate_notes(scores: Scores, observed: Observed, notes: Iterable[Note], options: ScoringOptions) -> Iterator[Note]:
-    """The failures. Bad answers get a warning where there is no gate."""
+def gate_notes(
+    scores: Scores, observed: Observed, notes: Iterable[Note], options: ScoringOptions, *, is_first: bool
+) -> Iterator[Note]:
+    """The failures. Bad answers get a warning where there is no gate, and --no-worse is one only for the first."""
+    is_judged = options.has_limit or (options.has_gate and is_first)
     if options.has_gate:
         yield from (_failure(note.code, _VOIDING[note.code]) for note in notes if note.code in _VOIDING)
+    if is_judged:
         yield from _task_failures(scores, options.max_task_drop)
     if observed.answers:
-        yield from _answer_notes(observed.answers, options)
+        yield from _answer_notes(observed.answers, options.max_answer_drop, is_judged=is_judged)
+    worst = max(measures["kl"] or 0 for measures in (scores, scores["images"]) if measures)
     if options.max_kl is not None:
         yield from _kl_failures(scores, options.max_kl)
+    elif options.has_limit and worst > _BROKEN_KL:
+        yield _failure("max_kl", f"its KL, {worst:.5f}, is above {_BROKEN_KL}, which --max-kl changes")
     cosine = scores["cosine"]
     if cosine is None:
         return
     if options.min_cosine is not None and cosine < options.min_cosine:
         yield _failure("min_cosine", f"the cosine, {cosine:.5f}, is below --min-cosine {options.min_cosine}")
-    elif options.min_cosine is None and options.max_kl is not None and cosine < COSINE_LIMITS[-1]:
+    elif options.min_cosine is None and options.has_limit and cosine < COSINE_LIMITS[-1]:
         text = f"the cosine of its embeddings, {cosine:.5f}, is below {COSINE_LIMITS[-1]}, which --min-cosine changes"
         yield _failure("min_cosine", text)
 

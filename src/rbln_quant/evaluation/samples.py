@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..data.builtin import prompt_records
+from ..data.chats import UnusableChat, rendered
+from ..data.prompts import thinking_settings
 from ..data.scoring_set import builtin_windows, scoring_windows
 from ..data.sources import DataSource, locate
 from ..data.tokenizer import UnreadableTokenizer, added_tokens, load_tokenizer
@@ -60,12 +64,13 @@ class ScoredData:
 
     def __init__(self, models: Sequence[Source], options: ScoringOptions, *, embeds: bool) -> None:
         """The reference, if there is one, is the first of `models`."""
-        hub = options.part(HubOptions)
+        self._options, hub = options, options.part(HubOptions)
         self.located = [
             locate(name, options.data_column, hub, scoring=True) if name else None
             for name in data_sources(options.data)
         ]
         self.files = checksums_of(file for located in self.located if located for file in located.files)
+        self.files |= checksums_of(located.folder for located in self.located if located and located.folder)
         tokenizers = (pair for pair in zip(models, map(_tokenizer, models), strict=True) if pair[1] is not None)
         self.tokenizer: Any
         self._reader, self.tokenizer = next(tokenizers, (models[-1], None))
@@ -82,23 +87,32 @@ class ScoredData:
             return True
         return own != [samples.summary() for samples in self.kinds]
 
+    def _prompts(self, tokenizer: Any) -> list[str]:
+        """Some of each kind, if the models are asked anything through the template."""
+        if not (self._options.answers or self._options.chat):
+            return []
+        prompts = []
+        for record in prompt_records():
+            chat = replace(record.value, settings=record.value.settings | thinking_settings(self._options))
+            with suppress(UnusableChat):
+                prompts.append(rendered(chat, tokenizer, prompting=True) if tokenizer.chat_template else "")
+        return prompts
+
     def reading_notes(self, model: Source) -> Iterator[Note]:
         """Whether the model, in service, would be given what it was scored on."""
         if self.tokenizer is None or model is self._reader or _reads_alike(model, self._reader):
             return
         tokenizer = _tokenizer(model)
-        if tokenizer is not None and tokenizer.chat_template != self.tokenizer.chat_template:
-            yield Note(
-                "other_template", "Its chat template is not the one that chats were scored with, the reference's."
-            )
-            tokenizer.chat_template = self.tokenizer.chat_template
-        if self._tokens_differ(model, tokenizer):
-            text = "Its tokenizer or processor does not read the data as the reference's does"
-            yield Note(
-                "other_tokenizer",
-                f"{text}, so these figures are not those of the model in service.",
-                severity="warning",
-            )
+        has_own_template = tokenizer is not None and tokenizer.chat_template != self.tokenizer.chat_template
+        unlike = "as the reference's does, so these figures are not those of the model in service."
+        if has_own_template and (self._prompts(tokenizer) != self._prompts(self.tokenizer)):
+            yield Note("other_template", f"Its chat template does not write prompts {unlike}", severity="warning")
+        elif self._tokens_differ(model, tokenizer):
+            part = "chat template, tokenizer" if has_own_template else "tokenizer"
+            text = f"Its {part} or processor does not read the data {unlike}"
+            yield Note("other_tokenizer", text, severity="warning")
+        elif has_own_template:
+            yield Note("unscored_template", "Its chat template is not the reference's, but nothing scored shows it.")
 
 
 def _load_scored(
@@ -113,6 +127,11 @@ def _load_scored(
     """An embedding model may pool the end token that its tokenizer adds, so its windows have that too."""
     closing = added_tokens(tokenizer)[1] if embeds and tokenizer is not None else []
     length = options.seq_len or min(DEFAULT_SEQ_LEN, *(model.architecture.context for model in models))
+    for model in models:
+        if length > model.architecture.context and model.architecture.has_position_table:
+            raise RblnQuantError(
+                f"--seq-len {length} is more than the model's {model.architecture.context} positions: lower it."
+            )
     length, count, kinds = max(1, length - len(closing)), options.samples, []
     for located in data:
         if located:

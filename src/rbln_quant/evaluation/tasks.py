@@ -21,8 +21,9 @@ import numpy as np
 import torch
 from jinja2 import StrictUndefined
 from jinja2.sandbox import SandboxedEnvironment
+from torch import Tensor
 
-from ..data.prompts import thinking_settings, thought_end
+from ..data.prompts import thinking_settings
 from ..data.tokenizer import added_tokens, generation_settings, opening
 from ..declaration import as_tuple
 from ..errors import RblnQuantError, some
@@ -33,6 +34,7 @@ from ..progress import log, track
 from ..results import Settings
 from ..runtime.loading import ModelLoader
 from . import task_files
+from .thoughts import is_still_thinking, thought_end
 
 SEED = 1234  # the harness's own default
 _WAY_OUT = "Install the extra for it: pip install '.[tasks]' in a clone of rbln-quant."
@@ -216,6 +218,20 @@ def _chat_settings(tokenizer: Any, options: ScoringOptions) -> Settings:
     }
 
 
+def _blank_unfinished_thoughts(model: Any, tokenizer: Any) -> None:
+    """The harness would take a thought that never closes for the answer."""
+    generate = model.generate
+
+    def answering(*, input_ids: Tensor, **settings: Any) -> Tensor:
+        rows, width = generate(input_ids=input_ids, **settings).clone(), input_ids.shape[1]
+        for row in rows:
+            if is_still_thinking(tokenizer.decode(row[:width]), tokenizer.decode(row[width:]), tokenizer):
+                row[width:] = tokenizer.eos_token_id
+        return rows
+
+    model.generate = answering
+
+
 def _answers(part: _Part, model: Any, tokenizer: Any, *, context: int, options: ScoringOptions) -> list[Settings]:
     """The harness's record of each question, in order."""
     import lm_eval
@@ -282,6 +298,7 @@ def run_tasks(tasks: Tasks, loader: ModelLoader, tokenizer: Any, device: torch.d
         model.tie_weights = lambda: None  # the harness calls it, which could replace the head that was loaded
         if options.chat:
             _end_only_at_turns(model, generation_settings(loader.source, tokenizer)["eos_token_id"])
+            _blank_unfinished_thoughts(model, tokenizer)
         for name, parts in tasks.parts.items():
             way_out, answers = "Check the task's definition, and that the machine has memory to spare.", []
             for part in track(parts, f"{name} on {model_name}", unit="part"):

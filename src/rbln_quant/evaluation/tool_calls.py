@@ -11,30 +11,38 @@ Call = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 
 _TAGGED = re.compile(r'<(function|invoke)(?:=| name=")([^">]+)"?>(.*?)</\1>', re.DOTALL)
 _PARAMETER = re.compile(r'<parameter(?:=| name=")([^">]+)"?>(.*?)</parameter>', re.DOTALL)
-_MARKUP = 80  # characters, at most, between a name and its arguments
+_OPENING = re.compile(r"\[\s*\{|\{")
+_AFTER = re.compile(r"\s*($|<|\[TOOL_CALLS\]|```|[;,]?\s*\{)")  # a call: the end, markup or another call
+_BETWEEN = r"(?:\s|<[^<>]*>|\[ARGS\]|```|json|commentary|[:>])*$"  # a name and its arguments
+_MARKUP = 160  # characters before the arguments, in which their name is sought
 
 
-def _objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each outermost JSON object, with the text since the brace before it."""
+def _values(text: str) -> Iterator[tuple[str, Any]]:
+    """Each whole JSON object or list of them, with the text before it. Nothing inside a malformed one counts."""
     done = 0
-    while (start := text.find("{", done)) >= 0:
+    while opening := _OPENING.search(text, done):
         try:
-            value, end = json.JSONDecoder().raw_decode(text, start)
+            value, end = json.JSONDecoder().raw_decode(text, opening.start())
         except (ValueError, RecursionError):
-            end = start + 1
-        else:
-            yield text[done:start], value
-        done = end
+            value, end = None, opening.end()
+        if value is not None and _AFTER.match(text, end):
+            yield text[done : opening.start()], value
+            done = end
+        elif (done := text.find("<", end)) < 0:
+            return
 
 
 def _json_calls(text: str, names: Sequence[str]) -> Iterator[Call]:
-    unquoted = re.compile(rf"""(?<![\w"'])({"|".join(map(re.escape, names))})(?![\w"'])""")
-    for before, value in _objects(text):
-        arguments = decoded(value.get("arguments", value.get("parameters")))
-        if value.get("name") in names and isinstance(arguments, dict):
-            yield value["name"], arguments
-        elif named := unquoted.findall(before[-_MARKUP:]):
-            yield named[-1], value
+    name_before = re.compile(rf"""(?<![\w"'])({"|".join(map(re.escape, names))}){_BETWEEN}""")
+    for before, value in _values(text):
+        for each in value if isinstance(value, list) else [value]:
+            if not isinstance(each, dict):
+                continue
+            arguments = decoded(each.get("arguments", each.get("parameters")))
+            if each.get("name") in names and isinstance(arguments, dict):
+                yield each["name"], arguments
+            elif each is value and (named := name_before.search(before[-_MARKUP:])):
+                yield named[1], each
 
 
 def _tagged_calls(text: str, names: Sequence[str]) -> Iterator[Call]:

@@ -10,7 +10,15 @@ from typing import Any
 from ..errors import RblnQuantError
 from . import catalog
 from .catalog import FAMILIES
-from .config import DecoderConfig, bad_setting, longrope_corrections, rope_contexts, rope_settings, tower_rope_settings
+from .config import (
+    DecoderConfig,
+    bad_setting,
+    longrope_corrections,
+    rope_contexts,
+    rope_settings,
+    scales_far_queries,
+    tower_rope_settings,
+)
 from .spec import Adjustment, AttentionSpec, BlockSpec, Equivalent, ModelSpec, Relabelling, Role
 
 # They would run a checkpoint's code, or describe the process that saved it.
@@ -151,6 +159,15 @@ class Architecture:
     @property
     def has_drafts(self) -> bool:
         return len(self.blocks) > self.layers
+
+    @property
+    def has_position_table(self) -> bool:
+        return any("embed_positions" in name for name in self.spec.passes_through)
+
+    @property
+    def scales_far_queries(self) -> bool:
+        """Beyond `context`, the source grows its queries, as no class that we write does."""
+        return scales_far_queries(self.config)
 
     def with_float_experts(self) -> "Architecture":
         """The same model for a runtime that cannot quantize routed experts: they are not among its projections."""

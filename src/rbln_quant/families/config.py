@@ -172,11 +172,15 @@ def longrope_corrections(config: DecoderConfig) -> dict[str, Any]:
     return found
 
 
+def scales_far_queries(config: DecoderConfig) -> bool:
+    return bool((rope_settings(config).get("rope_scaling") or {}).get("llama_4_scaling_beta"))
+
+
 def rope_contexts(config: DecoderConfig) -> tuple[int, int]:
     """The model's positions, and how many of them take the frequencies that a short sequence does."""
     scaling = rope_settings(config).get("rope_scaling") or {}
     original = int(positive_number(_ORIGINAL, config.get(_ORIGINAL) or scaling.get(_ORIGINAL) or config.context))
-    if scaling.get("llama_4_scaling_beta"):  # which grows the queries from there on, as no class that we write does
+    if scales_far_queries(config):
         return min(original, config.context), min(original, config.context)
     match scaling.get("rope_type"):
         case "yarn":  # Qwen tells users to add it and leave max_position_embeddings as it is
@@ -185,3 +189,11 @@ def rope_contexts(config: DecoderConfig) -> tuple[int, int]:
         case "longrope":
             return config.context, min(original, config.context)
     return config.context, config.context
+
+
+def unused_drafts(config: Mapping[str, Any], *, key: str) -> tuple[str, ...]:
+    """Patterns for draft layers that vllm-rbln has no class for. They follow the others, and `key` counts them."""
+    first, count = config.get("num_hidden_layers"), config.get(key)
+    if not (isinstance(first, int) and isinstance(count, int)):
+        return ()
+    return tuple(f"model.layers.{first + number}.*" for number in range(min(count, first)))

@@ -15,7 +15,7 @@ from .blocks import (
     mixture_of_experts,
     with_shared_expert,
 )
-from .config import MOST_REPEATS, DecoderConfig, bad_setting, contradicted, unstated
+from .config import MOST_REPEATS, DecoderConfig, bad_setting, contradicted, unstated, unused_drafts
 from .dense import LLAMA, sizes
 from .spec import AttentionSpec, BlockSpec, Branch, InputGroup, LatentSpec, LinearSpec, ModelSpec, Role
 
@@ -169,14 +169,6 @@ def _axk2_block(config: DecoderConfig, index: int) -> BlockSpec:
     return first + (_with_gated_norm(config, mlp, AFTER_ATTENTION) if mlp.experts else mlp)
 
 
-def _axk2_drafts(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """vllm-rbln has no class for them."""
-    first, count = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
-    if not (isinstance(first, int) and isinstance(count, int)):
-        return ()
-    return tuple(f"model.layers.{first + number}.*" for number in range(min(count, first)))
-
-
 AXK2 = _family(
     _BIASED_ROUTING | dict.fromkeys(("attention_output_gate", "attn_gate_fused", "gated_norm"), True),
     model_type="axk2",
@@ -189,5 +181,5 @@ AXK2 = _family(
     block=_axk2_block,
     renames=((r"\.W_down\b", ".mlp.fc1"), (r"\.W_up\b", ".mlp.fc2"), (r"\.q_b_proj\b", ".q_gate_proj")),
     published_names=((r"\.mlp\.fc1\b", ".W_down"), (r"\.mlp\.fc2\b", ".W_up"), (r"\.q_gate_proj\b", ".q_b_proj")),
-    unused_under=_axk2_drafts,
+    unused_under=partial(unused_drafts, key="num_nextn_predict_layers"),
 )

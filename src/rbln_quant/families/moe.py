@@ -1,6 +1,7 @@
 """Mixtures of experts. Our names are those of the published checkpoints, with one linear for each expert's matrix."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .blocks import (
@@ -18,7 +19,7 @@ from .blocks import (
     with_experts_changed,
     with_shared_expert,
 )
-from .config import MOST_REPEATS, DecoderConfig, bad_setting, contradicted, rope_settings, unstated
+from .config import MOST_REPEATS, DecoderConfig, bad_setting, contradicted, rope_settings, unstated, unused_drafts
 from .dense import LLAMA, MISTRAL, sizes
 from .spec import BlockSpec, LinearSpec, ModelSpec, Renames, Role
 from .vision import QWEN3_VL
@@ -187,6 +188,7 @@ MINIMAX_M2 = ModelSpec(
     | {"num_local_experts": 256, "num_experts_per_tok": 8},
     block=_minimax_block,
     repairs=_minimax_repairs,
+    unused_under=partial(unused_drafts, key="num_mtp_modules"),
     check=lambda config: contradicted(config, _MINIMAX_FACTS),
     renames=(*MIXTRAL.renames, (f"{_SPARSE}.{_ROUTING_BIAS}", f"mlp.{_ROUTING_BIAS}")),
     published_names=((f"mlp.{_ROUTING_BIAS}", f"{_SPARSE}.{_ROUTING_BIAS}"),),

@@ -140,6 +140,13 @@ class Adapter:
         """For the manifest."""
         return {"name": self.folder.name, "revision": self.folder.revision}
 
+    @property
+    def is_for_embeddings(self) -> bool:
+        """By its task, or else by having been trained on a model without a head, whose names lack `model.`."""
+        if task := self.config.settings.get("task_type"):
+            return task == "FEATURE_EXTRACTION"
+        return any(re.match(r"base_model\.model\.(decoder\.|language_model\.)?layers\.", name) for name in self.tensors)
+
     def is_in(self, folder: Folder) -> bool:
         if folder.revision:
             return (folder.name, folder.revision) == (self.folder.name, self.folder.revision)

@@ -53,6 +53,19 @@ CONFIG, INDEX, SINGLE_FILE, CARD = "config.json", "model.safetensors.index.json"
 _CARD_BYTES = 1 << 20
 
 
+def _front_matter(folder: Folder) -> dict[str, Any]:
+    """Of the model card."""
+    import yaml
+
+    text = folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
+    match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+    try:
+        front = yaml.load(match[1], yaml.BaseLoader) if match else None  # all text: a bad date is no error
+    except (yaml.YAMLError, RecursionError):
+        front = None
+    return front if isinstance(front, dict) else {}
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Folder
@@ -82,27 +95,19 @@ class Checkpoint:
 
     @cached_property
     def card(self) -> dict[str, Any]:
-        """The model card's front matter."""
-        import yaml
-
-        text = self.folder.read(CARD, 0, _CARD_BYTES).decode("utf-8-sig", "replace") if self.folder.exists(CARD) else ""
-        match = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
-        try:
-            front = yaml.load(match[1], yaml.BaseLoader) if match else None  # all text: a bad date is no error
-        except (yaml.YAMLError, RecursionError):
-            front = None
-        return front if isinstance(front, dict) else {}
+        return _front_matter(self.folder)
 
     @cached_property
     def declares_embeddings(self) -> bool:
-        """By sentence-transformers' files, an adapter's task, the card, or our own manifest."""
+        """By sentence-transformers' files, an adapter, a card, or our own manifest."""
         if self.sentence_modules.files or self.folder.exists("1_Pooling/config.json"):
             return True
-        if self.adapter and self.adapter.config.settings.get("task_type") == "FEATURE_EXTRACTION":
+        if self.adapter and self.adapter.is_for_embeddings:
             return True
         if not self.tensors:  # only its config was asked for
             return False
         tasks = [self.card.get("pipeline_tag"), self.folder.exists(MANIFEST) and self.folder.json(MANIFEST).get("task")]
+        tasks.append(self.adapter and _front_matter(self.adapter.folder).get("pipeline_tag"))
         return any(task in ("feature-extraction", "sentence-similarity") for task in tasks)
 
     @property

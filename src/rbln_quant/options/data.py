@@ -67,6 +67,8 @@ def _source(item: Any, number: int) -> Any:
 def gather_data(data: object) -> tuple[Any, ...]:
     """A list is of rows, or else of sources, each of which may be a list of rows."""
     items = as_tuple(data)
+    if (isinstance(data, list) and not data) or any(isinstance(item, str) and not item for item in items):
+        raise UsageError("The data is empty. Give some, or leave the option out for the built-in text.")
     if isinstance(data, list | tuple) and _holds_rows(items):
         return (InMemory(items, 1),)
     return tuple(_source(item, number) for number, item in enumerate(items, 1))
@@ -74,6 +76,6 @@ def gather_data(data: object) -> tuple[Any, ...]:
 
 def data_sources(data: object) -> list[str | InMemory | None]:
     """Each one once, with None for the built-in text. A file of that name is ./builtin, or a Path."""
-    given = [each for each in as_tuple(data) if each != ""] or [BUILTIN]
+    given = as_tuple(data) or (BUILTIN,)
     named = (None if each == BUILTIN else each if isinstance(each, InMemory) else os.fspath(each) for each in given)
     return list(dict.fromkeys(named))

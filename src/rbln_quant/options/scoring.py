@@ -146,8 +146,12 @@ class ScoringOptions(HubOptions, AdapterOptions, MachineOptions, TaskOptions, An
             raise UsageError("--max-new-tokens needs --answers N or --tasks.")
 
     @property
-    def has_gate(self) -> bool:
+    def has_limit(self) -> bool:
         return any(getattr(self, name) is not None for name in GATES)
+
+    @property
+    def has_gate(self) -> bool:
+        return self.has_limit
 
 
 @dataclass(frozen=True)
@@ -192,7 +196,7 @@ class CompareOptions(ScoringOptions):
 
     @property
     def has_gate(self) -> bool:
-        return self.no_worse or super().has_gate
+        return self.no_worse or self.has_limit
 
     @property
     def names(self) -> list[str]:

@@ -11,6 +11,7 @@ from ..formats.companions import companions_in, is_licence, read_sentence_module
 from ..formats.files import Stamp
 from ..formats.producers import SETTINGS_FILES
 from ..formats.repository import Folder, is_inside
+from ..options.data import SUFFIXES
 from ..results import Evidence, Identity, Manifest
 from .checksums import digest, file_checksum
 from .manifest import read_manifest
@@ -64,8 +65,16 @@ def has_same_weights(first: Checkpoint, second: Checkpoint) -> bool:
     )
 
 
+def _checksum(path: Path) -> str:
+    """A folder's is of the names of its data files."""
+    if not path.is_dir():
+        return file_checksum(path)
+    names = (file.relative_to(path) for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)
+    return digest(sorted(name.as_posix() for name in names if not any(part[0] == "." for part in name.parts)))
+
+
 def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
-    return {str(path.absolute()): file_checksum(path) for path in paths}
+    return {str(path.absolute()): _checksum(path) for path in paths}
 
 
 def evidence_for(checkpoint: Checkpoint, reference: Checkpoint | None = None) -> Evidence:
@@ -91,7 +100,7 @@ def change_since(evidence: Evidence, now: Identity) -> str | None:
     if evidence["settings"] != now["settings"]:
         return "the config, tokenizer, template or processor"
     for file, recorded in evidence["files"].items():
-        if file_checksum(Path(file)) not in ("", recorded):
+        if _checksum(Path(file)) not in ("", recorded):
             return "the reference or the data"
     return None
 

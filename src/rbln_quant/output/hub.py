@@ -13,6 +13,7 @@ from ..formats.checkpoint import CARD, MANIFEST
 from ..formats.files import write_json
 from ..formats.producers import SETTINGS_FILES
 from ..formats.repository import PICKLES, Folder, hub_errors, model_info
+from ..options.data import SUFFIXES
 from ..results import Manifest
 from .checksums import file_checksum
 from .evidence import damaged_weights
@@ -69,15 +70,21 @@ def _upload_command(folder: Path, repo: str, *, public: bool) -> str:
 
 def _without_paths(settings: Any) -> Any:
     """transformers and trainers note where they loaded things from."""
+    if isinstance(settings, list):
+        return list(map(_without_paths, settings))
     if not isinstance(settings, dict):
         return settings
     return {key: _without_paths(value) for key, value in settings.items() if not _is_local_path(key, value)}
 
 
 def _is_local_path(key: str, value: object) -> bool:
-    if not isinstance(value, str) or "template" in key:
+    if isinstance(value, list):
+        return any(_is_local_path(key, each) for each in value)
+    if not isinstance(value, str) or key == "content" or key.endswith(("template", "token", "tokens")):
         return False
-    return key.endswith(("name_or_path", "_file", "_dir")) or bool(re.match(r"(~|\.\.?|/[\w.-]+)/[\w.-]", value))
+    is_data = value.lower().endswith(SUFFIXES) and "tokenizer" not in key
+    is_path = bool(re.match(r"(~|\.\.?|/[\w.-]+)/[\w.-]", value))
+    return is_data or is_path or key.endswith(("name_or_path", "_file", "_dir"))
 
 
 def _public_copy(folder: Path, copy: Path, manifest: Manifest) -> None:

@@ -1,6 +1,5 @@
 """The tokens at which a model's answers end, as its files tell without a tokenizer."""
 
-from pathlib import Path
 from typing import Any
 
 from ..formats.companions import has_chat_template, has_tokenizer
@@ -27,18 +26,12 @@ def end_tokens(source: Source) -> list[int]:
 
 
 def may_lack_turn_end(source: Source) -> bool:
-    """False where the files plainly agree, which spares most conversions the seconds that transformers takes."""
+    """False where the files plainly agree, which spares the seconds that transformers takes. No template is plain."""
     folder = source.checkpoint.folder
     if not has_tokenizer(folder):
         return False
     settings, ends = _settings(folder, TOKENIZER_CONFIG), end_tokens(source)
-    names = [
-        each.get("content") for each in _settings(folder, TOKENIZER).get("added_tokens") or () if each.get("id") in ends
-    ]
-    if source.checkpoint.adapter or settings.get("eos_token") not in (None, *names):
+    if source.checkpoint.adapter or has_chat_template(folder):
         return True
-    if not has_chat_template(folder):
-        return False
-    file = Path(folder.where("chat_template.jinja"))
-    template = file.read_text("utf-8", errors="replace") if file.is_file() else str(settings.get("chat_template"))
-    return not any(name in template for name in ("eos_token", *names))
+    added = _settings(folder, TOKENIZER).get("added_tokens") or ()
+    return settings.get("eos_token") not in (None, *(each.get("content") for each in added if each.get("id") in ends))

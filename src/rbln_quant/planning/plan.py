@@ -46,8 +46,6 @@ class Request:
         patterns, architecture = self.options.keep_float, self.source.architecture
         if not patterns:
             return frozenset()
-        if reason := self.target.unsupported_float(architecture):
-            raise RblnQuantError(f"--keep-float is not possible: {reason}, or drop the option.")
         names, named = [name for name, _ in self.source.projections()], set[str]()
         for pattern in patterns:
             found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
@@ -56,6 +54,8 @@ class Request:
                     f"--keep-float {pattern} matches no projection. They have names such as {names[0]}."
                 )
             named.update(found)
+        if reason := self.target.unsupported_float(architecture):
+            raise RblnQuantError(f"--keep-float is not possible: {reason}, or drop the option.")
         kept = frozenset(name for fused in architecture.fused_projections() if named & set(fused) for name in fused)
         stacked = (block.experts.interleaved for block in architecture.blocks if block.experts)
         if any(stacked):

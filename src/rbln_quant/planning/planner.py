@@ -17,7 +17,7 @@ from ..targets.scheme import eight_bit_activations
 from .activations import SchemeChooser
 from .methods import choose_method
 from .notes import plan_notes
-from .plan import Plan, Preset, Request
+from .plan import QUANTIZE, Plan, Preset, Request
 from .steps import Method
 from .weights import choose_grid, choose_treatments, fitted_projections, unfoldable_pre_scales
 
@@ -28,6 +28,8 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     source = plan.source
     if options.npu and (reason := plan.serving["npu_obstacle"]):
         raise RblnQuantError(f"This would not be served on {options.npu}: {reason}. {_what_would_serve(plan, given)}")
+    if options.npu and not options.layout:
+        _check_fitting_pays(plan, given)
     if source.checkpoint.local:
         scales.check_stray_biases(source)
         scales.check_carried(
@@ -40,8 +42,33 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
     return plan
 
 
+def _check_fitting_pays(plan: Plan, source: Source) -> None:
+    """It takes hours, and experts that stay in float leave it little to save."""
+    architecture = source.architecture
+    if not plan.method.solve or not architecture.has_experts or plan.output.target.quantizes_experts(architecture):
+        return
+    for weights in ("nvfp4", "fp8"):
+        job = JobOptions(weights=weights, npu=plan.options.npu, layout=EXPERTS_LAYOUT)
+        with suppress(RblnQuantError):
+            if not decide(source, QUANTIZE, job).serving["npu_obstacle"]:
+                break
+    else:
+        return
+    raise RblnQuantError(
+        f"With {plan.scheme}, {plan.options.npu} would keep the experts in float, and they are nearly all "
+        "of the model. "
+        f"Use --weights {weights} with 16-bit activations, which quantizes them, or pass --layout {DEFAULT_LAYOUT} "
+        "to go on."
+    )
+
+
 def _what_would_serve(plan: Plan, source: Source) -> str:
     """The nearest job that runs on the same NPU."""
+    if ragged := plan.output.target.ragged_projections(plan.output.contents):
+        with suppress(RblnQuantError):
+            narrower = replace(plan.options, keep_float=(*plan.options.keep_float, *ragged))
+            if not decide(source, plan.preset, narrower).serving["npu_obstacle"]:
+                return f"Add {' '.join(f'--keep-float {name}' for name in ragged)}, which is served."
     asked, runs_only = replace(plan.options, group_size=None, keep_float=()), None
     for layout, weights in itertools.product(
         LAYOUTS[::-1], dict.fromkeys([plan.scheme.weights, "int8", "fp8", "mxfp4"])

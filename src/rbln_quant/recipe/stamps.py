@@ -108,5 +108,9 @@ def holds(step: RecipeStep, result: Settings, place: str) -> bool:
     own = result["candidates"][0] if step.name == "compare" else result
     if step.chooses:
         own = next((each for each in result["candidates"] if each["checkpoint"] == place), own)
-    is_saved = saved.comparison == result if step.name == "compare" else saved.evaluation is not None
+    if step.name == "compare":
+        is_saved = saved.comparison == result
+    else:  # the recipe's own comparison may have taken its place
+        compared = read_stamp(replace(step, name="compare")).get("result")
+        is_saved = saved.evaluation == result or (compared is not None and saved.comparison == compared)
     return is_saved and not change_since(own["evidence"], identity_of(Folder(Path(place), place)))

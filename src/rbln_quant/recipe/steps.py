@@ -4,15 +4,15 @@ A model that has gates to pass is written to a hidden folder, and takes the outp
 """
 
 import json
-import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
 from ..declaration import command
 from ..errors import RblnQuantError
-from ..evaluation.evaluate import save_result
+from ..evaluation.saving import save_result
 from ..formats.files import local_path, write_whole
 from ..options.commands import RunOptions
 from ..output.checksums import checksummed_json, read_checksummed_json
@@ -51,7 +51,15 @@ def _save(step: RecipeStep, result: Settings, places: Mapping[str, str]) -> None
     for place, own in owns.items():
         evaluation = {key: own[key] for key in Evaluation.__annotations__}
         comparison = cast(Comparison, result) if step.name == "compare" else None
-        save_result(Path(place), cast(Evaluation, evaluation), comparison)
+        save_result(Path(place), cast(Evaluation, evaluation), comparison, is_judged=step.is_gate)
+
+
+def _clear(place: Path) -> None:
+    """Once the model that waited there is published. What the user has put beside it stays."""
+    place.with_name(_PENDING_STAMP).unlink()
+    for folder in (place, place.parent):
+        with suppress(OSError):
+            folder.rmdir()
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,7 @@ class _Run:
             staging, place = Staging(Path(step.arguments["output"])), Path(passed[step.arguments["output"]])
             with staging.held(overwrite=self.may_replace(step)):
                 staging.publish(place, self.may_replace(step))
-                shutil.rmtree(place.parent)
+                _clear(place)
         for each in settled:
             each.stamp()
         for output in self.pending.keys() - passed.keys():

@@ -42,10 +42,18 @@ def _scored(evaluation: Evaluation) -> list[Measures]:
 
 
 def _graded(evaluation: Evaluation) -> tuple[int, str, str] | None:
-    """The grade, in words too, and the figures behind it. The worst kind of text counts, and images."""
-    if (cosine := evaluation["cosine"]) is not None:
-        grade = sum(cosine < limit for limit in COSINE_LIMITS)
-        return grade, _GRADES[grade], f"cosine {cosine:.4f} to its embeddings."
+    """The grade, in words too, and the figures behind it."""
+    by_kl = _graded_by_kl(evaluation)
+    if (cosine := evaluation["cosine"]) is None:
+        return by_kl
+    grade = sum(cosine < limit for limit in COSINE_LIMITS)
+    if by_kl and by_kl[0] > grade:
+        return by_kl
+    return grade, _GRADES[grade], f"cosine {cosine:.4f} to its embeddings."
+
+
+def _graded_by_kl(evaluation: Evaluation) -> tuple[int, str, str] | None:
+    """The worst kind of text counts, and images."""
     if evaluation["kl"] is None:
         return None
     text, *images = _scored(evaluation)

@@ -105,12 +105,13 @@ class ModelLoader:
 
     def check_whole_fits(self, device: torch.device, flag: str) -> None:
         """`flag` is what needs the whole model in memory."""
-        architecture, name = self.source.architecture, self.source.checkpoint.folder.name
-        needed = 4 * architecture.vocabulary * architecture.hidden
+        architecture, name = (self.contents or self.source).architecture, self.source.checkpoint.folder.name
+        tables = 1 if architecture.tied or architecture.headless else 2
+        needed = 4 * tables * architecture.vocabulary * architecture.hidden
         for block in architecture.blocks[: architecture.layers]:
             for linear_name, linear in block.linears.items():
-                stored = self.scheme or linear_name in block.routed  # as codes, or as the checkpoint has it
-                needed += math.prod(linear.shape) * (1 if stored else 4)
+                in_float = 2 if linear_name in block.routed else 4  # experts stay as the checkpoint has them
+                needed += math.prod(linear.shape) * (1 if self.scheme and not linear.in_float else in_float)
         available = min(process_memory(), usable_memory(device) or math.inf)
         if needed > available:
             raise RblnQuantError(

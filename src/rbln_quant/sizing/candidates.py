@@ -14,6 +14,7 @@ from ..options.commands import DEFAULT_LENGTH, PlanOptions
 from ..options.groups import HubOptions
 from ..output.manifest import target_of
 from ..output.serving import NO_TOKENIZER, deployment_of, served_counts, written_contents
+from ..quant.formats import NumberFormat
 from ..reporting.usage import argument, command, serve_command
 from ..results import DeviceMemory, Placement, SchemeCandidate, SizingResult
 from ..sizes import format_size
@@ -66,9 +67,12 @@ def _nothing_fits(candidates: list[SchemeCandidate], available: int, unbounded: 
 
 
 def recommend(
-    candidates: list[SchemeCandidate], unquantized: Placement | None, *, is_ready: bool
+    candidates: list[SchemeCandidate], unquantized: Placement | None, *, is_ready: bool, kept: NumberFormat | None
 ) -> tuple[SchemeCandidate, str]:
-    """Of those that need the fewest devices, the first: `candidates` has the most accurate first."""
+    """Of those that need the fewest devices, the first: `candidates` has the most accurate first.
+
+    `kept` is the format of the source's experts, if they have four bits.
+    """
     fitting = [choice for choice in candidates if choice["fits"]]
     best = min(fitting, key=lambda choice: (choice["num_devices"] not in USUAL_DEVICE_COUNTS, _all_devices(choice)))
     scheme, first = QuantizationConfig.from_dict(best["quantization"]), candidates[0]
@@ -84,7 +88,9 @@ def recommend(
             f"Of the schemes that fit so few, it should lose the least accuracy; {_in_words(first)} lose less, "
             f"but {needs}."
         )
-    if scheme.weight_format.is_coarse:
+    if scheme.weight_format == kept:
+        sentences.append("Its experts keep the source's codes.")
+    elif scheme.weight_format.is_coarse:
         sentences.append(
             f"In the benchmarks four bits lose far more than 8 do, and fitting {scheme.weights} to text is slow."
         )
@@ -161,13 +167,13 @@ def _length(options: PlanOptions, architecture: Architecture) -> int:
 def _arrangement(use_on: Mapping[int, DeviceMemory], batch_size: int) -> tuple[int, int]:
     """Devices and replicas, from the memory that one sequence takes on each count of devices.
 
-    Past its KV heads, a model's cache is copied and not shared out, so only replicas take a larger batch.
+    Past its KV heads, a model's cache is copied and not shared out, so replicas take a batch on fewer devices.
     """
     usual = [n for n in use_on if n in USUAL_DEVICE_COUNTS]
     for counts in (usual, use_on):
         replicas = {n: math.ceil(batch_size / largest_batch(use_on[n], 1)) for n in counts if fits(use_on[n])}
         if replicas:
-            return min(replicas.items(), key=lambda each: (each[1] > 1, each[0] * each[1], each[1]))
+            return min(replicas.items(), key=lambda each: (each[0] * each[1], each[1]))
     return max(usual, default=1), 1
 
 
@@ -197,7 +203,8 @@ def _place(outline: ConfigOnlyModel, offer: Offer | None, asked: GraphOptions, o
         )
     if replicas > 1:
         notes.append(
-            f"One copy of the model cannot hold this batch. Run {replicas}, each on {devices} of the devices with "
+            f"Several copies of the model hold this batch on the fewest devices. Run {replicas}, each on "
+            f"{devices} of the devices with "
             f"{graph.batch_size} of the sequences, and share out the requests. The commands are for one."
         )
     return Placement(
@@ -266,7 +273,8 @@ def choose(outline: ConfigOnlyModel, options: PlanOptions) -> SizingResult:
     unquantized = _place(outline, None, graph, options) if compiles_in_float else None
     available = npu_named(options.npu).memory
     if any(choice["fits"] for choice in candidates):
-        recommended, reason = recommend(candidates, unquantized, is_ready=all(offer.job is None for offer in offered))
+        is_ready = all(offer.job is None for offer in offered)
+        recommended, reason = recommend(candidates, unquantized, is_ready=is_ready, kept=outline.experts_format)
     else:
         unbounded = choose(outline, replace(options, num_devices=None))["recommended"] if options.num_devices else None
         recommended, reason = None, _nothing_fits(candidates, available, unbounded)

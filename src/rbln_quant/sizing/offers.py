@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..errors import RblnQuantError
+from ..families import Architecture
 from ..options.groups import JobOptions
-from ..planning.plan import CONVERT, QUANTIZE, Preset
+from ..planning.plan import CONVERT, QUANTIZE, Plan, Preset
 from ..planning.planner import decide
 from ..quant.formats import FP8, INT4, INT8, MXFP4, NVFP4
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, SDKS, Contents, Target, npu_named, target_for
@@ -36,7 +37,10 @@ def _jobs(outline: ConfigOnlyModel, npu: str) -> Iterator[tuple[Preset, JobOptio
         job = JobOptions(weights=format.name, kv_cache=cache, npu=npu, layout=DEFAULT_LAYOUT)
         if outline.quantized:  # or the scheme would depend on the scales that the source turns out to have
             job = replace(job, activations="fp16", kv_cache=cache or "fp16")
-        converts = outline.quantized and not format.is_coarse and not cache
+        is_kept = format == outline.experts_format
+        converts = outline.quantized and (is_kept or not format.is_coarse) and not cache
+        if is_kept and cache:
+            job = replace(job, effort="fast")
         preset = CONVERT if converts else QUANTIZE
         tries_sdk = not (sdk.unsupported_weights(architecture, format) or (sdk.lacks_family(architecture) and has_fp8))
         if tries_sdk:
@@ -48,9 +52,10 @@ def _jobs(outline: ConfigOnlyModel, npu: str) -> Iterator[tuple[Preset, JobOptio
 
 
 def _rank(offer: Offer, outline: ConfigOnlyModel) -> tuple[bool, ...]:
-    """What costs most in docs/benchmarks.md comes first. fp8 weights lose nothing more if the source has them."""
+    """What costs most in docs/benchmarks.md comes first. Weights lose nothing more in the source's own format."""
     scheme = offer.scheme
     return (
+        scheme.weight_format != outline.experts_format,
         scheme.weight_format.is_coarse,
         scheme.weight_format.is_coarse and not scheme.weight_format.is_float,
         scheme.integer_inputs and scheme.static_activations,
@@ -62,17 +67,29 @@ def _rank(offer: Offer, outline: ConfigOnlyModel) -> tuple[bool, ...]:
     )
 
 
+def _as_planned(architecture: Architecture, stand_in: Plan) -> Architecture:
+    """With the projections that are kept in float in the stand-in's few blocks, kept so in all."""
+    if not stand_in.options.keep_float:
+        return architecture
+    kept = {name for block in stand_in.output.contents.architecture.blocks for name in block.float_linears}
+    indices = range(len(architecture.blocks))
+    return architecture.with_float({architecture.names.in_block(index, name) for index in indices for name in kept})
+
+
 def offers(outline: ConfigOnlyModel, npu: str) -> tuple[list[Offer], list[str]]:
     """The offers, and why the other jobs are refused."""
     source, found, refusals = outline.stand_in(), [], []
     for preset, job in _jobs(outline, npu):
         try:
             plan = decide(source, preset, job)
+            if ragged := plan.output.target.ragged_projections(plan.output.contents):
+                job = replace(job, keep_float=ragged)
+                plan = decide(source, preset, job)
         except RblnQuantError as error:
             refusals.append(str(error))
             continue
         target = plan.output.target
-        contents = replace(plan.output.contents, architecture=outline.architecture)
+        contents = replace(plan.output.contents, architecture=_as_planned(outline.architecture, plan))
         if reason := target.unsupported_on_npu(contents):
             refusals.append(f"With {target.name} it would run only on a GPU: {reason}.")
             continue

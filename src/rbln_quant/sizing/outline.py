@@ -1,6 +1,6 @@
 """A model as far as its configs tell, without a look at its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import RblnQuantError
@@ -16,6 +16,7 @@ from ..formats.repository import Folder, open_repository
 from ..formats.storage import Field, Storage
 from ..options.groups import HubOptions, PathLike
 from ..output.manifest import read_manifest
+from ..quant.formats import NVFP4, NumberFormat
 from ..results import Manifest
 from ..targets import COMPILED_MARKER
 
@@ -41,18 +42,29 @@ class ConfigOnlyModel:
     def seems_fp8(self) -> bool:
         return self.producer.seems_fp8()
 
+    @property
+    def experts_format(self) -> NumberFormat | None:
+        """If it is one of four bits, which `convert` keeps."""
+        return NVFP4 if self.architecture.has_experts and self.producer.seems_nvfp4() else None
+
     def stand_in(self) -> Source:
         """For the planner to accept or refuse a job on: one block of each kind, with no scales but the weights'."""
         architecture = self.architecture.with_distinct_blocks()
         dtype = "fp8" if self.seems_fp8 else "int8"
 
-        def linear(spec: LinearSpec) -> Linear:
+        def linear(spec: LinearSpec, *, is_routed: bool) -> Linear:
             stored_as = dtype if self.quantized and not spec.in_float else "float"
             storage = Storage(spec.shape, Field(_UNREAD), stored_as, block_size=(1, spec.shape[1]))
+            if is_routed and self.experts_format:
+                storage = replace(storage, dtype="e2m1", block_size=(1, 16), outer_scale=_UNREAD)
             return Linear(storage=storage, rows=range(spec.shape[0]), adjustment=architecture.adjustment(spec.role))
 
         blocks = [
-            StoredBlock({name: linear(spec) for name, spec in block.linears.items()}, vectors={}, kv=[])
+            StoredBlock(
+                {name: linear(spec, is_routed=name in block.routed) for name, spec in block.linears.items()},
+                vectors={},
+                kv=[],
+            )
             for block in architecture.blocks
         ]
         return Source(

@@ -189,6 +189,10 @@ class Target(ABC):
         """Why the output runs on no NPU, at any size."""
         return None
 
+    def ragged_projections(self, contents: Contents) -> tuple[str, ...]:
+        """Those beside the experts that would be served only in float, as patterns for --keep-float."""
+        return ()
+
     def unsupported_deployment(self, contents: Contents, deployment: Deployment) -> str | None:
         """Why it cannot be served at these sizes, with a way out. The rules of `compile` hold those of the SDK."""
         return None

@@ -72,11 +72,12 @@ def resolve(
         )
     notes += device_notes(options.num_devices or 1, architecture)
     if not fits(use):
-        notes.append(_too_large(use, options))
+        helps = fewest_devices(options, architecture, scheme) is not None
+        notes.append(_too_large(use, options, more_devices_help=helps))
     return options, notes
 
 
-def _too_large(use: DeviceMemory, graph: GraphOptions, *, more_devices_help: bool = True) -> str:
+def _too_large(use: DeviceMemory, graph: GraphOptions, *, more_devices_help: bool) -> str:
     first = "Raise --num-devices" if more_devices_help else "No number of devices holds it. Run `rbln-quant plan`"
     way_out = f"{first}, or lower --max-seq-len."
     if use["weights"] > use["available"]:
@@ -193,6 +194,11 @@ def _check_lengths(options: GraphOptions, architecture: Architecture, limits: At
     length, chunk, partition = options.max_seq_len or 0, options.prefill_chunk_size or 0, options.kvcache_partition_len
     flash, (least, most) = options.attn_impl == FLASH, limits.partitions
     window = max(window or 0 for window in architecture.windows)
+    if length > architecture.context and architecture.scales_far_queries:
+        raise RblnQuantError(
+            f"Beyond {architecture.context} positions this model scales its queries, and no RBLN runtime does, so it "
+            "would be another model there. Lower --max-seq-len."
+        )
     if chunk % CHUNK_MULTIPLE:
         raise RblnQuantError(f"--prefill-chunk-size {chunk} must be a multiple of {CHUNK_MULTIPLE}.")
     if length % chunk:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..families import Architecture, Role
+from ..families import Architecture, BlockSpec, Role
 from ..families.config import DecoderConfig, rope_settings
 from ..families.spec import LinearSpec
 from ..quant.formats import MXFP4, Grid, NumberFormat
@@ -158,6 +158,22 @@ def _unsupported_part(name: str, linear: LinearSpec, grid: Grid, *, ways: int, l
     return None
 
 
+def _leads(block: BlockSpec, name: str) -> bool:
+    return block.linears[name].role == Role.GATE or any(name in feed.readers[:-1] for feed in block.feeds)
+
+
+def ragged_projections(architecture: Architecture, grid: Grid) -> tuple[str, ...]:
+    """Other than routed experts, those whose widths do not suit the grid even on one device."""
+    names = [
+        name
+        for block in architecture.with_distinct_blocks().blocks
+        for name, linear in block.projections.items()
+        if name not in block.routed
+        and _unsupported_part(name, linear, grid, ways=1, leads=_leads(block, name), devices=1)
+    ]
+    return tuple(dict.fromkeys(names))
+
+
 def unsupported_width(contents: Contents, beside: Grid | None, devices: int) -> str | None:
     """`beside` is the grid of the projections other than routed experts, which are dealt out whole."""
     if contents.grid.has_integer_groups and devices > 1:
@@ -165,13 +181,12 @@ def unsupported_width(contents: Contents, beside: Grid | None, devices: int) -> 
     for block in contents.architecture.with_distinct_blocks().blocks:
         if block.experts and len(block.experts.routed) % devices:
             return f"{devices} devices cannot share out {len(block.experts.routed)} experts evenly"
-        leading = {name for feed in block.feeds for name in feed.readers[:-1]}
         for name, linear in block.projections.items():
             grid = contents.grid if name in block.routed else beside
             ways = 1 if name in block.routed or linear.role == Role.LATENT else devices
             if linear.role in (Role.KEY, Role.VALUE) and block.attention:  # a KV head is copied, never split
                 ways = min(devices, block.attention.kv_heads)
-            leads, short = name in leading or linear.role == Role.GATE, name.rpartition(".")[2]
+            leads, short = _leads(block, name), name.rpartition(".")[2]
             if grid and (reason := _unsupported_part(short, linear, grid, ways=ways, leads=leads, devices=devices)):
                 return reason
     return None

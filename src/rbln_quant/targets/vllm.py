@@ -9,8 +9,9 @@ from ..errors import RblnQuantError
 from ..families import Architecture, Shape
 from ..quant.formats import FP8, INT4, INT8, MXFP4, NVFP4, Grid, NumberFormat
 from .base import Contents, Deployment, ProjectionKeys, Target, compressed_tensors_config
-from .native import has_own_class, paging, unsupported_family, unsupported_model, unsupported_width
+from .native import has_own_class, paging, ragged_projections, unsupported_family, unsupported_model, unsupported_width
 from .npus import npu_named
+from .optimum import OPTIMUM_0_12
 
 # transformers stacks these families' experts as it loads them. For the others it knows only stacks, in float.
 _STACKED_ON_LOADING = (
@@ -116,7 +117,7 @@ class Vllm(Target):
     def check_model(self, architecture: Architecture, npu: str | None) -> None:
         if npu and not npu_named(npu).fp8:
             way_out = "drop --layout vllm, or use a REBEL NPU"
-            if architecture.has_experts:
+            if architecture.has_experts and not OPTIMUM_0_12.quantizes_experts(architecture):
                 way_out = "quantized experts need a REBEL NPU, and without --layout vllm they stay in float"
             raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): {way_out}.")
 
@@ -133,6 +134,10 @@ class Vllm(Target):
         if self.needs_tie(architecture) and not contents.tied:
             return f"it has a head of its own, for which vLLM's {architecture.class_name} has no place"
         return unsupported_width(contents, self.grid_beside(contents.grid), devices=1)
+
+    def ragged_projections(self, contents: Contents) -> tuple[str, ...]:
+        grid = self.grid_beside(contents.grid)
+        return ragged_projections(contents.architecture, grid) if grid and contents.architecture.has_experts else ()
 
     def unsupported_deployment(self, contents: Contents, deployment: Deployment) -> str | None:
         length, context = deployment.max_seq_len, contents.architecture.context

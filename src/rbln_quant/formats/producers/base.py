@@ -110,6 +110,12 @@ class Producer:
         has_floats = ("type", "float") in found or any(word in name for name in names for word in _FLOAT_WORDS)
         return has_floats and not has_four_bits and not any(word in name for name in names for word in _FOUR_BIT_WORDS)
 
+    def seems_nvfp4(self) -> bool:
+        """Likewise. compressed-tensors has it in no word if its format is mixed."""
+        found = {(key, str(value).lower()) for key, value in _leaves(self.settings)}
+        by_numbers = {("type", "float"), ("num_bits", "4"), ("strategy", "tensor_group")} <= found
+        return by_numbers or any("nvfp4" in value for _, value in found)
+
     def kv_before_rope(self) -> bool:
         return False
 
