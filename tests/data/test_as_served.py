@@ -13,6 +13,7 @@ from support import (
     change_json,
     float_logits,
     random_model,
+    read_json,
     relative,
     token_ids,
     with_bos,

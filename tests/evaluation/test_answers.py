@@ -44,7 +44,7 @@ def test_no_worse_does_not_judge_the_model_to_beat(sound, tmp_path):
 def test_a_template_that_asks_otherwise_fails(template, sound, tmp_path):
     (twin(sound, tmp_path) / "chat_template.jinja").write_text(template)
     result = rbln_quant.evaluate(tmp_path / "twin", reference=sound, max_answer_drop=0, **ASKED)
-    assert result["failures"] == ["its chat template does not write prompts as the reference's does"]
+    assert result["failures"] == ["its chat template does not write chats as the reference's does"]
     assert rbln_quant.evaluate(tmp_path / "twin", reference=sound, max_kl=1, data=TEXT, **SMALL)["passed"]
 
 

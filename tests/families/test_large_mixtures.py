@@ -1,6 +1,7 @@
 """Latent attention, sinks and four-bit experts through every command, against transformers."""
 
 import importlib.util
+import shlex
 from pathlib import Path
 
 import pytest
@@ -170,7 +171,7 @@ def test_ministral_3_as_published_becomes_a_mistral_within_its_first_context(sou
 def test_plan_keeps_the_codes_of_four_bit_experts(source, cli):
     rbln_quant.quantize(large("deepseek_v3"), source, weights="nvfp4", effort="fast")
     (source / "rbln_quant.json").unlink()
-    command = rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0].split()
+    command = shlex.split(rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0])
     assert command[1] == "convert" and cli(*command[1:]).exit_code == 0
     written = tensors(Path(command[command.index("-o") + 1]))
     assert all(same_bytes(values, written[name]) for name, values in tensors(source).items() if ".experts." in name)
@@ -180,7 +181,7 @@ def test_a_dense_layer_that_is_not_whole_blocks_wide_is_served_in_float(out, cli
     source = large("deepseek_v2", intermediate_size=320)
     with pytest.raises(RblnQuantError, match=r"Add --keep-float mlp\.gate_proj --keep-float mlp\.down_proj"):
         rbln_quant.quantize(source, out, weights="nvfp4", npu=REBEL)
-    command = rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0].split()
+    command = shlex.split(rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0])
     assert "vllm serve" in cli(*command[1:]).stdout
     layers = read_json(Path(command[command.index("-o") + 1]) / "rbln_quant.json")["layers"]
     kept = {name for name, record in layers.items() if record["treatment"] == "float"}

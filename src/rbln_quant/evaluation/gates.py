@@ -67,7 +67,7 @@ _SHOWN_WORSE = "which is measurably worse than --no-worse allows"
 _NOISE = 1e-7  # of float32 in one token's loss, so that exact models are equal
 _VOIDING = {
     "other_tokenizer": "its tokenizer or processor does not read the data as the reference's does",
-    "other_template": "its chat template does not write prompts as the reference's does",
+    "other_template": "its chat template does not write chats as the reference's does",
     "damaged": "its weights are not as they were written",
 }
 

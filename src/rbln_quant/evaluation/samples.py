@@ -1,5 +1,6 @@
 """The windows and chats that are scored."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -74,18 +75,28 @@ class ScoredData:
         tokenizers = (pair for pair in zip(models, map(_tokenizer, models), strict=True) if pair[1] is not None)
         self.tokenizer: Any
         self._reader, self.tokenizer = next(tokenizers, (models[-1], None))
-        self._load = partial(_load_scored, self.located, models=models, options=options, embeds=embeds)
-        self.kinds = self._load(self._reader, self.tokenizer)
+        self._load = partial(_load_scored, models=models, options=options, embeds=embeds)
+        self.kinds = self._load(self.located, self._reader, self.tokenizer)
         self.files |= checksums_of(file for samples in self.kinds for each in samples.pictured for file in each.files)
+
+    def _tokens(self, data: Sequence[DataSource | None], model: Source, tokenizer: Any) -> object:
+        try:
+            return [samples.summary() for samples in self._load(data, model, tokenizer)]
+        except RblnQuantError:
+            return None
+
+    def _writes_otherwise(self, tokenizer: Any) -> bool:
+        """Whether this chat template changes the prompts, or the user's own chats."""
+        own, reader = list(filter(None, self.located)), copy.deepcopy(self.tokenizer)
+        reader.chat_template = tokenizer.chat_template
+        if self._prompts(reader) != self._prompts(self.tokenizer):
+            return True
+        return self._tokens(own, self._reader, reader) != self._tokens(own, self._reader, self.tokenizer)
 
     def _tokens_differ(self, model: Source, tokenizer: Any) -> bool:
         if tokenizer is not None and self.tokenizer.get_vocab() != tokenizer.get_vocab():
             return True
-        try:
-            own = [samples.summary() for samples in self._load(model, tokenizer)]
-        except RblnQuantError:
-            return True
-        return own != [samples.summary() for samples in self.kinds]
+        return self._tokens(self.located, model, tokenizer) != [samples.summary() for samples in self.kinds]
 
     def _prompts(self, tokenizer: Any) -> list[str]:
         """Some of each kind, if the models are asked anything through the template."""
@@ -103,16 +114,18 @@ class ScoredData:
         if self.tokenizer is None or model is self._reader or _reads_alike(model, self._reader):
             return
         tokenizer = _tokenizer(model)
-        has_own_template = tokenizer is not None and tokenizer.chat_template != self.tokenizer.chat_template
         unlike = "as the reference's does, so these figures are not those of the model in service."
-        if has_own_template and (self._prompts(tokenizer) != self._prompts(self.tokenizer)):
-            yield Note("other_template", f"Its chat template does not write prompts {unlike}", severity="warning")
-        elif self._tokens_differ(model, tokenizer):
-            part = "chat template, tokenizer" if has_own_template else "tokenizer"
-            text = f"Its {part} or processor does not read the data {unlike}"
+        if tokenizer is not None and tokenizer.chat_template != self.tokenizer.chat_template:
+            if self._writes_otherwise(tokenizer):
+                yield Note("other_template", f"Its chat template does not write chats {unlike}", severity="warning")
+            else:
+                text = "Its chat template is not the reference's, with which any built-in chats were scored."
+                is_tried = self._options.answers or self._options.chat
+                yield Note("own_template", text, severity="info" if is_tried else "warning")
+            tokenizer.chat_template = self.tokenizer.chat_template
+        if self._tokens_differ(model, tokenizer):
+            text = f"Its tokenizer or processor does not read the data {unlike}"
             yield Note("other_tokenizer", text, severity="warning")
-        elif has_own_template:
-            yield Note("unscored_template", "Its chat template is not the reference's, but nothing scored shows it.")
 
 
 def _load_scored(

@@ -108,11 +108,7 @@ def run_pipeline(
             if changed := journal.start(ranks.size):
                 log.warning("Starting afresh: the %s changed since the unfinished run.", " and the ".join(changed))
             log.info("Writing %s. This needs %s.", plan.scheme, needs)
-            if (
-                samples
-                and plan.source.architecture.has_experts
-                and not plan.output.target.quantizes_experts(plan.source.architecture)
-            ):
+            if samples and plan.leaves_experts_in_float:
                 log.warning("The experts stay in float in this layout, so this saves little. See `rbln-quant plan`.")
             if needs.working > memory:
                 log.warning(

@@ -101,6 +101,11 @@ class Plan:
     def needs_data(self) -> bool:
         return self.method.needs_data
 
+    @property
+    def leaves_experts_in_float(self) -> bool:
+        architecture = self.source.architecture
+        return architecture.has_experts and not self.output.target.quantizes_experts(architecture)
+
     def folded_groups(self, block: BlockSpec) -> list[InputGroup]:
         """Where a block's input scales are folded away."""
         fold = self.method.fold_input_scales

@@ -44,8 +44,7 @@ def make_plan(source: Source, preset: Preset, options: JobOptions) -> Plan:
 
 def _check_fitting_pays(plan: Plan, source: Source) -> None:
     """It takes hours, and experts that stay in float leave it little to save."""
-    architecture = source.architecture
-    if not plan.method.solve or not architecture.has_experts or plan.output.target.quantizes_experts(architecture):
+    if not (plan.method.solve and plan.leaves_experts_in_float):
         return
     for weights in ("nvfp4", "fp8"):
         job = JobOptions(weights=weights, npu=plan.options.npu, layout=EXPERTS_LAYOUT)

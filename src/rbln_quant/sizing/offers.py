@@ -93,7 +93,8 @@ def offers(outline: ConfigOnlyModel, npu: str) -> tuple[list[Offer], list[str]]:
         if reason := target.unsupported_on_npu(contents):
             refusals.append(f"With {target.name} it would run only on a GPU: {reason}.")
             continue
-        if job.layout == DEFAULT_LAYOUT == decide(source, preset, replace(job, layout=None)).options.layout:
+        is_usual = job.layout == DEFAULT_LAYOUT == decide(source, preset, replace(job, layout=None)).options.layout
+        if is_usual and not (plan.leaves_experts_in_float and npu_named(npu).fp8):  # which has to be asked for
             job = replace(job, layout=None)
         found.append(Offer(contents=contents, target=target, job=(preset, job), notes=tuple(target.notes(contents))))
     return sorted(found, key=lambda offer: _rank(offer, outline)), list(dict.fromkeys(refusals))
