@@ -61,6 +61,14 @@ def test_a_thought_that_never_closes_is_no_answer(sound, tmp_path):
     folder = twin(sound, tmp_path, early=("<think>", "42"), endless=("\n\nBye", "\n\nBye"))
     result = rbln_quant.evaluate(folder, reference=sound, tasks=task_file(tmp_path), chat=True, thinking=True, **SMALL)
     assert (result["tasks"]["sums"]["accuracy"], result["tasks"]["sums"]["reference_accuracy"]) == (0, 1)
+    asked = {"tasks": task_file(tmp_path), "chat": True, "thinking": True, "max_new_tokens": 2, **SMALL}
+    (failure,) = rbln_quant.evaluate(folder, reference=sound, max_task_drop=0, max_kl=100, **asked)["failures"]
+    assert "raise --max-new-tokens" in failure
+
+
+def test_calls_on_lines_of_their_own():
+    text = 'weather\n{"city": "Seoul"}\nweather\n{"city": "Busan"}\n\nI will check.'
+    assert tool_calls(text, ["weather"]) == [("weather", {"city": "Seoul"}), ("weather", {"city": "Busan"})]
 
 
 @pytest.mark.parametrize(
@@ -185,6 +193,8 @@ def test_a_model_too_large_to_answer_is_refused_at_once(sound, monkeypatch):
         '<|python_tag|>{"name": "weather", "parameters": {"city": "Seoul"}}',
         '[TOOL_CALLS][{"arguments": "{\\"city\\": \\"Seoul\\"}", "name": "weather"}]',
         '[TOOL_CALLS]weather[ARGS]{"city": "Seoul"}',
+        'With {city}.[TOOL_CALLS]weather[CALL_ID]a1B2c3D4e[ARGS]{"city": "Seoul"}',
+        '<|channel|>analysis to=functions.weather code<|message|>{"city":"Seoul"}',
         '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Seoul"}',
         "<function=weather>\n<parameter=city>\nSeoul\n</parameter>\n</function>",
         '<invoke name="weather">\n<parameter name="city">Seoul</parameter>\n</invoke>',

@@ -168,7 +168,8 @@ def test_ministral_3_as_published_becomes_a_mistral_within_its_first_context(sou
         rbln_quant.plan(source, npu=ATOM, max_seq_len=2 * first_context)
 
 
-def test_plan_keeps_the_codes_of_four_bit_experts(source, cli):
+def test_plan_keeps_the_codes_of_four_bit_experts(source, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     rbln_quant.quantize(large("deepseek_v3"), source, weights="nvfp4", effort="fast")
     (source / "rbln_quant.json").unlink()
     command = shlex.split(rbln_quant.plan(source, npu=REBEL)["recommended"]["commands"][0])
@@ -177,7 +178,8 @@ def test_plan_keeps_the_codes_of_four_bit_experts(source, cli):
     assert all(same_bytes(values, written[name]) for name, values in tensors(source).items() if ".experts." in name)
 
 
-def test_a_dense_layer_that_is_not_whole_blocks_wide_is_served_in_float(out, cli):
+def test_a_dense_layer_that_is_not_whole_blocks_wide_is_served_in_float(out, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     source = large("deepseek_v2", intermediate_size=320)
     with pytest.raises(RblnQuantError, match=r"Add --keep-float mlp\.gate_proj --keep-float mlp\.down_proj"):
         rbln_quant.quantize(source, out, weights="nvfp4", npu=REBEL)

@@ -168,3 +168,10 @@ def test_a_gate_is_not_up_to_date_on_another_evaluation(recipe, tmp_path):
     steps_run(recipe(RECIPE))
     rbln_quant.evaluate(tmp_path / "ready", data=TEXT, samples=2, save=True)
     assert steps_run(recipe(RECIPE)) == ["evaluate", "report"]
+
+
+def test_dropping_a_gate_does_not_pass_a_model_that_failed_it(recipe):
+    steps_run(recipe(RECIPE))
+    assert not rbln_quant.run(recipe(RECIPE.replace("0.05", "0.0")))["passed"]
+    with pytest.raises(rbln_quant.RblnQuantError, match="a gate that you accept"):
+        rbln_quant.run(recipe(RECIPE.replace("max_kl = 0.05", "")))

@@ -68,6 +68,7 @@ _NOISE = 1e-7  # of float32 in one token's loss, so that exact models are equal
 _VOIDING = {
     "other_tokenizer": "its tokenizer or processor does not read the data as the reference's does",
     "other_template": "its chat template does not write chats as the reference's does",
+    "long_thoughts": "the reference gave too few answers to judge a task by: raise --max-new-tokens",
     "damaged": "its weights are not as they were written",
 }
 

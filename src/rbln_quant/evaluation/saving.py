@@ -39,7 +39,7 @@ def _stays(earlier: Evaluation, evaluation: Evaluation, *, is_compared: bool, is
         return False
     if earlier["passed"]:
         return is_compared and _has_limit(earlier)
-    return _has_limit(earlier) or not is_judged
+    return not is_judged
 
 
 def save_result(folder: Path, evaluation: Evaluation, comparison: Comparison | None = None, *, is_judged: bool) -> None:

@@ -212,6 +212,9 @@ def score(
             _observe(observed, runner, batches, store=store, has_logits=has_logits)
 
     their_tasks, their_replies = questions.ask(in_float, device) if in_float else ({}, [])
+    if cut_off := [name for name, outcome in their_tasks.items() if outcome.still_thinking > 0.5]:
+        text = f"On {some(cut_off)}, the reference mostly ran out of tokens in its thoughts. Raise --max-new-tokens."
+        for_all = [*for_all, Note("long_thoughts", text, severity="warning")]
     results = []
     for each, model in zip(observed, models, strict=True):
         each.tasks, replies = questions.ask(model, device)

@@ -11,8 +11,9 @@ import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -110,6 +111,7 @@ class Outcome:
     accuracy: float
     stderr: float | None  # None for a single question
     by_question: list[float]  # in the same order for every model, for pairing
+    still_thinking: float = 0  # the share of answers that were cut off in their thoughts
 
 
 @dataclass(frozen=True)
@@ -218,18 +220,20 @@ def _chat_settings(tokenizer: Any, options: ScoringOptions) -> Settings:
     }
 
 
-def _blank_unfinished_thoughts(model: Any, tokenizer: Any) -> None:
-    """The harness would take a thought that never closes for the answer."""
-    generate = model.generate
+def _blank_unfinished_thoughts(model: Any, tokenizer: Any) -> list[bool]:
+    """The harness would take a thought that never closes for the answer. The list gets a mark for each answer."""
+    generate, marks = model.generate, []
 
     def answering(*, input_ids: Tensor, **settings: Any) -> Tensor:
         rows, width = generate(input_ids=input_ids, **settings).clone(), input_ids.shape[1]
         for row in rows:
-            if is_still_thinking(tokenizer.decode(row[:width]), tokenizer.decode(row[width:]), tokenizer):
+            marks.append(is_still_thinking(tokenizer.decode(row[:width]), tokenizer.decode(row[width:]), tokenizer))
+            if marks[-1]:
                 row[width:] = tokenizer.eos_token_id
         return rows
 
     model.generate = answering
+    return marks
 
 
 def _answers(part: _Part, model: Any, tokenizer: Any, *, context: int, options: ScoringOptions) -> list[Settings]:
@@ -298,12 +302,13 @@ def run_tasks(tasks: Tasks, loader: ModelLoader, tokenizer: Any, device: torch.d
         model.tie_weights = lambda: None  # the harness calls it, which could replace the head that was loaded
         if options.chat:
             _end_only_at_turns(model, generation_settings(loader.source, tokenizer)["eos_token_id"])
-            _blank_unfinished_thoughts(model, tokenizer)
+        unfinished = _blank_unfinished_thoughts(model, tokenizer) if options.chat else []
         for name, parts in tasks.parts.items():
             way_out, answers = "Check the task's definition, and that the machine has memory to spare.", []
             for part in track(parts, f"{name} on {model_name}", unit="part"):
                 with contained(options), _explaining(f"The task {name} failed on {model_name}", way_out):
                     answers.append(_answers(part, model, tokenizer, context=context, options=options))
             _warn_of_long_questions(name, [each for found in answers for each in found], tokenizer, context)
-            outcomes[name] = _outcome(parts, answers)
+            outcomes[name] = replace(_outcome(parts, answers), still_thinking=fmean(unfinished or [0]))
+            unfinished.clear()
     return outcomes

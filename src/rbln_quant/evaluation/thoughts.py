@@ -7,7 +7,7 @@ _STARTS = {
     "</seed:think>": "<seed:think>",
     "[/THINK]": "[THINK]",
     "<channel|>": "<|channel>",
-    "<|message|>": "<|channel|>analysis",
+    "<|message|>": "<|channel|>analysis<|message|>",
     "</thought>": "<thought>",
     "</think>": "<think>",
 }

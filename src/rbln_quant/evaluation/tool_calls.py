@@ -12,8 +12,13 @@ Call = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 _TAGGED = re.compile(r'<(function|invoke)(?:=| name=")([^">]+)"?>(.*?)</\1>', re.DOTALL)
 _PARAMETER = re.compile(r'<parameter(?:=| name=")([^">]+)"?>(.*?)</parameter>', re.DOTALL)
 _OPENING = re.compile(r"\[\s*\{|\{")
-_AFTER = re.compile(r"\s*($|<|\[TOOL_CALLS\]|```|[;,]?\s*\{)")  # a call: the end, markup or another call
-_BETWEEN = r"(?:\s|<[^<>]*>|\[ARGS\]|```|json|commentary|[:>])*$"  # a name and its arguments
+_NEXT_CALL = re.compile(r"<|\[TOOL_CALLS\]")
+_AFTER = re.compile(
+    r" *\n\s*[^\s\]}]|\s*($|<|\[TOOL_CALLS\]|```|[;,]?\s*\{)"
+)  # a call: more lines, the end, markup or a call
+_BETWEEN = (
+    r"(?:\s|<[^<>]*>|\[ARGS\]|\[CALL_ID\]\w+|```|json|code|commentary|analysis|[:>])*$"  # a name and its arguments
+)
 _MARKUP = 160  # characters before the arguments, in which their name is sought
 
 
@@ -28,7 +33,9 @@ def _values(text: str) -> Iterator[tuple[str, Any]]:
         if value is not None and _AFTER.match(text, end):
             yield text[done : opening.start()], value
             done = end
-        elif (done := text.find("<", end)) < 0:
+        elif following := _NEXT_CALL.search(text, end):
+            done = following.start()
+        else:
             return
 
 

@@ -12,7 +12,7 @@ from typing import cast
 
 from ..declaration import command
 from ..errors import RblnQuantError
-from ..evaluation.saving import save_result
+from ..evaluation.saving import check_keeps_failure, save_result
 from ..formats.files import local_path, write_whole
 from ..options.commands import RunOptions
 from ..output.checksums import checksummed_json, read_checksummed_json
@@ -115,6 +115,8 @@ class _Run:
 
     def _score(self, step: RecipeStep) -> Settings:
         """The result goes into a stamp, so it has no more of the user's text than is saved."""
+        if step.name == "evaluate" and step.arguments["save"] and not step.is_gate and step.model not in self.pending:
+            check_keeps_failure(Path(step.model))
         result = replace(step, arguments=step.arguments | {"save": False}).at(self.pending).call(FUNCTIONS[step.name])
         result = dict(comparison_without_own_text(result) if step.name == "compare" else without_own_text(result))
         if step.arguments["save"]:

@@ -108,9 +108,10 @@ class ModelLoader:
         architecture, name = (self.contents or self.source).architecture, self.source.checkpoint.folder.name
         tables = 1 if architecture.tied or architecture.headless else 2
         needed = 4 * tables * architecture.vocabulary * architecture.hidden
+        of_experts = 1 if any(each.quantized for each in self.source.routed_experts()) else 2  # as they are stored
         for block in architecture.blocks[: architecture.layers]:
             for linear_name, linear in block.linears.items():
-                in_float = 2 if linear_name in block.routed else 4  # experts stay as the checkpoint has them
+                in_float = of_experts if linear_name in block.routed else 4
                 needed += math.prod(linear.shape) * (1 if self.scheme and not linear.in_float else in_float)
         available = min(process_memory(), usable_memory(device) or math.inf)
         if needed > available:
