@@ -5,7 +5,9 @@ import shutil
 import socket
 import subprocess
 import sys
+from datetime import datetime, timedelta
 from functools import cache
+from pathlib import Path
 
 import pytest
 import transformers
@@ -157,3 +159,31 @@ def test_bad_arguments(words, status, phrase, cli, tmp_path):
 def test_selftest_without_the_sdk(cli, tmp_path):
     result = cli("selftest", "--npu", "RBLN-CA22")
     assert result.exit_code == 3 and "no rebel-compiler" in result.stderr and not list(tmp_path.iterdir())
+
+
+def test_a_local_server_is_not_reached_through_a_proxy(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    with server_of("int8", key="sesame") as server, server_of("int8") as proxy:
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.url)
+        result = rbln_quant.verify(folder("int8"), url=server.url, seq_len=100)
+    assert result["passed"] and server.requests and not proxy.requests
+    assert result["bench_command"].startswith('OPENAI_API_KEY="$VLLM_API_KEY" vllm bench serve')
+
+
+def test_tools_are_sent_as_vllm_gives_them_to_a_template(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Rain?"}], "tools": [{"parameters": {}, "name": "weather"}]}
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat) + "\n")
+    with server_of("int8") as server:
+        rbln_quant.verify(folder("int8"), url=server.url, data="chats.jsonl", seq_len=100)
+    function = {"name": "weather", "description": None, "parameters": {}}
+    assert json.dumps(server.requests[0]["tools"]) == json.dumps([{"type": "function", "function": function}])
+
+
+def test_a_server_may_be_in_another_day():
+    shutil.copytree(folder("int8"), "dated")
+    Path("dated", "chat_template.jinja").write_text("{{ strftime_now('%d %B') }}" + TEMPLATE)
+    yesterday = datetime.now().astimezone() - timedelta(1)
+    with server_of("int8", template=yesterday.strftime("%d %B") + TEMPLATE) as server:
+        assert rbln_quant.verify("dated", url=server.url, seq_len=100)["passed"]

@@ -14,6 +14,11 @@ from tiny_models import MINISTRAL3_ROPE, outputs, tiny
 
 import rbln_quant
 from rbln_quant import RblnQuantError
+from rbln_quant.formats.checkpoint import open_checkpoint
+from rbln_quant.formats.describe import describe
+from rbln_quant.options.groups import JobOptions
+from rbln_quant.pipeline.estimate import estimate
+from rbln_quant.planning import QUANTIZE, make_plan
 
 IDS = token_ids(150, batch=2)  # past a window, an indexer's reach and a prefill chunk
 IN_NVFP4 = [family for family in LARGE if family != "gpt_oss"]
@@ -35,6 +40,25 @@ def test_the_float_model_is_transformers_own(family):
     padded = {"input_ids": IDS, "attention_mask": (torch.arange(150) >= torch.tensor([[0], [9]])).long()}
     settings = {"max_new_tokens": 4, "do_sample": False}
     assert torch.equal(model.generate(**padded, **settings), loaded(source).generate(**padded, **settings))
+
+
+def test_latent_attention_never_holds_all_its_scores():
+    length, source = 1536, large("deepseek_v3")
+    with torch.profiler.profile(profile_memory=True, record_shapes=True) as seen:
+        rbln_quant.evaluate(source, data=token_ids(length).tolist(), seq_len=length)
+    shapes = [shape for event in seen.events() for shape in event.input_shapes]
+    assert [256, length] in [shape[-2:] for shape in shapes] and [length, length] not in [each[-2:] for each in shapes]
+
+
+@pytest.mark.parametrize("chunk", [16, 64])  # below and above the number of keys that it picks
+def test_an_indexer_in_chunks_picks_the_same_keys(chunk, monkeypatch):
+    monkeypatch.setattr("rbln_quant.runtime.indexer._QUERY_CHUNK", chunk)
+    source = large("deepseek_v32")
+    expected = loaded(source)(IDS).logits
+    assert distance(rbln_quant.load(source)(IDS, use_cache=False).logits, expected) < 1e-5
+    scores = rbln_quant.evaluate(source, data=IDS.tolist(), seq_len=IDS.shape[1])
+    loss = torch.nn.functional.cross_entropy(expected[:, :-1].flatten(0, 1), IDS[:, 1:].flatten())
+    assert scores["perplexity"] == pytest.approx(float(loss.exp()), rel=1e-4)
 
 
 @pytest.mark.parametrize("family", LARGE)
@@ -217,3 +241,16 @@ def test_qwen3_vl_moes_published_fp8_goes_to_its_only_served_layout(source, out)
     assert all(torch.equal(tensors(out)[key], values) for key, values in expected.items())
     assert distance(loaded(out)(IDS).logits, loaded(published("qwen3_vl_moe"))(IDS).logits) < 0.1
     assert rbln_quant.compile(out, npu=REBEL, dry_run=True)["logit_error"] < 1e-4
+
+
+def test_the_estimate_covers_a_wide_dense_layer():
+    def working(layers):
+        source = describe(
+            open_checkpoint(
+                large("deepseek_v2", intermediate_size=2048, num_hidden_layers=layers, moe_intermediate_size=768)
+            )
+        )
+        plan = make_plan(source, QUANTIZE, JobOptions(weights="fp8", effort="balanced"))
+        return estimate(plan, tokens=2048, ranks=1, threads=1, max_memory=1 << 40).working
+
+    assert working(2) >= working(1)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -76,6 +77,9 @@ def test_a_folder_of_an_earlier_release_compiles_to_one_that_is_served(cli):
     assert read_json(Path("int8/config.json"))["quantization_config"]["format"] == "int-quantized"
     (line,) = serve_lines(cli("compile", "int8", "-o", "compiled", "--npu", ATOM).stdout)
     assert vllm_server.check(line, ATOM)["worker"].endswith("OptimumWorker")
+    shutil.copy("int8/config.json", "compiled")  # as that release left it
+    rbln_quant.report("compiled", "page.html")
+    assert not serve_lines(page := Path("page.html").read_text()) and "pack-quantized" in page
 
     rbln_quant.report("int8-vllm", "page.html")
     (line,) = serve_lines(Path("page.html").read_text())

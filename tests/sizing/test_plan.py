@@ -279,3 +279,10 @@ def test_a_smaller_batch_never_needs_more_devices(source):
     plans = (rbln_quant.plan(folder, npu=ATOM, max_seq_len=32768, batch_size=size) for size in range(4, 45, 5))
     needed = [each["recommended"]["replicas"] * each["recommended"]["num_devices"] for each in plans]
     assert needed == sorted(needed) and needed[0] < needed[-1]
+
+
+def test_the_native_path_fits_the_servers_own_budget(source):
+    """vllm-rbln's estimate leaves Qwen3-235B in NVFP4 1.65 GiB on one device, and 16,384 tokens take 2.9."""
+    only_config(source, QWEN3_235B)
+    plans = (plain(rbln_quant.plan(source, npu=REBEL, max_seq_len=length)) for length in (8192, 16384))
+    assert [each["nvfp4", "vllm"]["num_devices"] for each in plans] == [1, 2]

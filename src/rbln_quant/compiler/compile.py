@@ -85,7 +85,8 @@ def _check_folder(checkpoint: Checkpoint, manifest: Manifest | None) -> None:
     if target_of(manifest).compiles_itself:
         raise RblnQuantError(
             f"{name} has the vllm layout, whose packed weights optimum-rbln would load wrongly. vllm-rbln compiles it "
-            "itself, by the command in its model card. To compile it here, convert it again without --layout vllm."
+            "itself, by the command that `rbln-quant plan` gives. To compile it here, convert it again without "
+            "--layout vllm."
         )
     for file in checkpoint.folder.files:
         if file.endswith(".safetensors") and file not in checkpoint.shards:

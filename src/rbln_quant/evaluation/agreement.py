@@ -7,7 +7,7 @@ It runs twice: in float32, and with every result rounded to bfloat16. The distan
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +74,8 @@ def replay(
         for index in track(range(model.source.architecture.layers), "Running the layers"):
             module = runner.build(model.block(index), dynamic=model.dynamic)
             runner.advance(module, index, exact, runner.run_experts(module, index, exact, Ranks()))
-            for batch, hidden in enumerate(rounded):
-                with _Bfloat16():
-                    hidden = runner.run(module, index, hidden, batch)
-                rounded[batch] = hidden
+            with _Bfloat16():
+                runner.advance(module, index, rounded, runner.run_experts(module, index, rounded, Ranks()))
 
         for batch, (number, (answer, ids)) in enumerate(answers.items()):
             logits = [runner.logits(states[batch][0, len(ids) - 1 :]).cpu() for states in (exact, rounded)]
@@ -130,13 +128,20 @@ def _first_difference(ours: list[int], theirs: list[int]) -> int:
     return next((place for place, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
 
 
-def _same_prompts(recording: Recording, tokenizer: Any, findings: Findings) -> dict[int, tuple[Answer, list[int]]]:
+def _same_prompts(
+    recording: Recording, tokenizer: Any, findings: Findings, *, server_writes_chats: bool
+) -> dict[int, tuple[Answer, list[int]]]:
     """The answers to prompts that both sides read alike."""
     same, time = {}, datetime.fromisoformat(recording["time"])
     for number, answer in enumerate(recording["answers"], 1):
-        ours, theirs = _prompt_ids(answer, tokenizer, time), answer["prompt_ids"]
-        if len(ours) == answer["prompt_tokens"] and theirs in (None, ours):
-            same[number] = (answer, ours)
+        theirs = answer["prompt_ids"]
+        if theirs and answer["kind"] == "chat" and server_writes_chats:
+            same[number] = (answer, theirs)
+            continue
+        # A template may write the date, which is another in the server's time zone.
+        ours, *others = (_prompt_ids(answer, tokenizer, time + timedelta(days)) for days in (0, -1, 1))
+        if alike := [ids for ids in (ours, *others) if len(ids) == answer["prompt_tokens"] and theirs in (None, ids)]:
+            same[number] = (answer, alike[0])
             continue
         counts = f"it reads prompt {number} as {answer['prompt_tokens']} tokens, and this folder as {len(ours)}"
         if theirs:
@@ -179,7 +184,8 @@ def _parting(each: Replayed, limit: float, tokenizer: Any) -> tuple[str, str]:
 
 def agreement(model: ModelLoader, recording: Recording, options: VerifyOptions) -> Findings:
     tokenizer, findings = load_tokenizer(model.source), Findings()
-    prompts = _same_prompts(recording, tokenizer, findings)
+    by_server = model.source.architecture.spec.server_writes_chats
+    prompts = _same_prompts(recording, tokenizer, findings, server_writes_chats=by_server)
     if not prompts:
         return findings
     answers = replay(model, prompts, device=resolve_device(options.device), memory=options.memory)

@@ -49,6 +49,11 @@ def _batches(prompts: Sequence[Prompt], new_tokens: int) -> Iterator[list[int]]:
         left = left[size:]
 
 
+def most_cached_tokens(prompts: Sequence[Prompt], new_tokens: int) -> int:
+    sizes = (len(batch) * (len(prompts[batch[0]].ids) + new_tokens) for batch in _batches(prompts, new_tokens))
+    return max(sizes, default=0)
+
+
 def _generate(model: Any, prompts: list[list[int]]) -> list[list[int]]:
     width, padding = max(map(len, prompts)), model.generation_config.pad_token_id
     ids = torch.tensor([[padding] * (width - len(each)) + each for each in prompts], device=model.device)

@@ -5,7 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from ..data.chats import UnusableChat, text_of, usual_role
 from ..data.columns import Record
@@ -52,6 +52,16 @@ def built_in_prompts(*, with_chats: bool) -> list[Prompt]:
     return [*(("text", {"prompt": text}) for text in _TEXTS), *(("chat", {"messages": chat}) for chat in chats)]
 
 
+def _as_vllm_renders(tool: Any) -> Any:
+    """It gives a template each tool's fields in its own order, with null for those that are missing."""
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        return tool
+    fields = {key: function.get(key) for key in ("name", "description", "parameters")}
+    switches = {key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None}
+    return {"type": "function", "function": fields | switches}
+
+
 def _prompt(record: Record) -> Prompt:
     """A chat is cut before its first answer."""
     if record.kind != "messages":
@@ -63,7 +73,8 @@ def _prompt(record: Record) -> Prompt:
         messages = []
     if not messages or record.images:
         raise RblnQuantError(f"{record.where} does not open with a message of text alone. Leave it out of --data.")
-    request = {"messages": messages, "tools": record.value.tools, "chat_template_kwargs": record.value.settings}
+    tools = list(map(_as_vllm_renders, record.value.tools or ()))
+    request = {"messages": messages, "tools": tools, "chat_template_kwargs": record.value.settings}
     return "chat", {key: value for key, value in request.items() if value}
 
 
@@ -129,6 +140,8 @@ def record(server: Server, prompts: list[Prompt], architecture: Architecture, op
     """The first prompt goes alone, so that a server that refuses gets only one."""
     length = _long_length(server, architecture, options.seq_len)
     log.info("Asking %s: %d prompts, and one of %d tokens.", server.url, len(prompts), length)
+    if architecture.spec.server_writes_chats:  # and fails on tokens past their end
+        prompts = [(kind, request | {"ignore_eos": False} if kind == "chat" else request) for kind, request in prompts]
     answers = [server.answer(*prompts[0])]
     _check_vocabulary(answers, architecture, str(options.checkpoint))
     pool = ThreadPoolExecutor(_AT_ONCE)

@@ -23,7 +23,7 @@ from ..runtime.device import float32_arithmetic, resolve_device
 from ..runtime.loading import ModelLoader
 from ..runtime.runner import Runner
 from ..runtime.states import Store
-from .answers import ComparedAnswers
+from .answers import ComparedAnswers, most_cached_tokens
 from .gates import score_difference
 from .metrics import MetricAccumulator, Observed, RecallTally, by_token, cosines, no_measures, not_finite
 from .passages import Passages
@@ -199,9 +199,10 @@ def score(
     has_logits = not any(source.architecture.headless for source in everything)
     data = ScoredData(everything, options, embeds=not has_logits)
     in_float = ModelLoader.in_float(reference) if reference else None
-    for loader in filter(None, [in_float, *models] if options.tasks or options.answers else ()):
-        loader.check_whole_fits(device, _asking(options))
     questions = Questions(data, everything, options)
+    cached_tokens = most_cached_tokens(questions.prompts, questions.new_tokens)
+    for loader in filter(None, [in_float, *models] if options.tasks or options.answers else ()):
+        loader.check_whole_fits(device, _asking(options), cached_tokens=cached_tokens)
     for_all = questions.notes + (check_plausible(reference) if reference else [])
 
     observed = [_observer(model, reference, data, device) for model in models]

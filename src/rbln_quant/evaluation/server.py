@@ -4,10 +4,12 @@
 """
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -16,6 +18,7 @@ from ..options.commands import API_KEY
 from ..results import Answer, Settings, Speed, significant
 
 NEW_TOKENS = 32
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1")
 _TOP = 5  # the most that OpenAI's completions give
 # A model's generation config may set penalties, which the server then applies unless it is told otherwise.
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_tokens": NEW_TOKENS, "ignore_eos": True}
@@ -54,6 +57,7 @@ class Server:
 
     def __init__(self, url: str, *, model: str | None, timeout: float) -> None:
         self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self._is_local = bool(_LOOPBACK.fullmatch(urlsplit(url).hostname or ""))  # then no proxy sees the key
         self._key = os.environ.get(API_KEY, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError(f"{API_KEY} has characters that no key has. Set it again.")
@@ -65,6 +69,10 @@ class Server:
             raise RblnQuantError(f"{self.url} serves {some(served, 6) or 'no model'}. Name one with --model.")
         self.model = model
         self.max_length: int | None = served[model] if isinstance(served[model], int) else None
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._key)
 
     @staticmethod
     def _json(response: httpx.Response) -> Any:
@@ -87,7 +95,9 @@ class Server:
         """Also explains whatever the caller cannot find in the reply."""
         url, headers = f"{self.url}/v1/{path}", {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
-            with httpx.stream(method, url, json=body, headers=headers, timeout=self._timeout) as response:
+            with httpx.stream(
+                method, url, json=body, headers=headers, timeout=self._timeout, trust_env=not self._is_local
+            ) as response:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
@@ -112,7 +122,7 @@ class Server:
         if request.get("tools"):  # they are in the prompt, but the server needs no parser for calls
             logprobs["tool_choice"] = "none"
         with self._request(
-            "POST", path, {"model": self.model, **request, **_GREEDY, **_AS_IDS, **logprobs}
+            "POST", path, {"model": self.model, **_GREEDY, **request, **_AS_IDS, **logprobs}
         ) as response:
             return _answer(kind, request, self._json(response))
 

@@ -9,7 +9,7 @@ from ..formats.adapter import Finder
 from ..formats.checkpoint import CONFIG, open_model
 from ..formats.files import check_result_file, local_path, write_json
 from ..formats.repository import Folder
-from ..options.commands import VerifyOptions
+from ..options.commands import API_KEY, VerifyOptions
 from ..output.evidence import damaged_weights, evidence_for, watching
 from ..output.manifest import VERIFICATION, read_manifest
 from ..reporting.usage import bench_command
@@ -36,7 +36,9 @@ def _ask(folder: Folder, architecture: Architecture, options: VerifyOptions) -> 
     prompts = prompts_for(folder, options)
     server = Server(str(options.url), model=options.model, timeout=options.timeout)
     length = server.max_length or architecture.context
-    return record(server, prompts, architecture, options), bench_command(server.url, server.model, folder.name, length)
+    key = f'OPENAI_API_KEY="${API_KEY}" ' if server.has_key else ""  # the one that the load test reads
+    bench = key + bench_command(server.url, server.model, folder.name, length)
+    return record(server, prompts, architecture, options), bench
 
 
 def _notes(architecture: Architecture) -> list[str]:

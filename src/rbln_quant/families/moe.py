@@ -229,5 +229,6 @@ GPT_OSS = ModelSpec(
     | {"num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128, "attention_bias": True, "rms_norm_eps": 1e-5}
     | {"num_local_experts": 128, "num_experts_per_tok": 4, "rope_theta": 1.5e5, "rope_parameters": _GPT_OSS_ROPE},
     block=_gpt_oss_block,
+    server_writes_chats=True,
     check=lambda config: contradicted(config, {"swiglu_limit": 7.0}),
 )

@@ -326,6 +326,7 @@ class ModelSpec:
     # What a draft layer for speculative decoding has beside a block's tensors. Such layers follow the model's own.
     draft: Callable[[DecoderConfig], BlockSpec] | None = None
     aliases: Renames = ()  # each by itself turns our name for a module into one that other software has for it
+    server_writes_chats: bool = False  # vLLM has its own code for that, and leaves the template unused
     unused_under: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda config: ()  # `unused`, by the whole config
     # The rest are patterns of tensor names.
     passes_through: tuple[str, ...] = ()  # outside the blocks, and copied

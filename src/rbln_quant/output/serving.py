@@ -8,7 +8,7 @@ from ..formats.checkpoint import CONFIG
 from ..formats.companions import has_tokenizer
 from ..formats.repository import Folder
 from ..results import FLOAT, Manifest, Serving
-from ..targets import REBEL, Contents, Deployment, Target
+from ..targets import REBEL, Contents, Deployment, Optimum, Target
 from ..targets.graph import GraphOptions
 from ..targets.memory import fewest_devices, preferred_counts
 from ..targets.npus import CHUNK_MULTIPLE
@@ -85,6 +85,11 @@ def written_architecture(folder: Folder) -> Architecture | None:
 
 def with_current_serving(manifest: Manifest, folder: Folder) -> Manifest:
     """What an earlier release recorded may be wrong, and the folder may have been given a tokenizer since."""
-    if architecture := written_architecture(folder):
-        return {**manifest, **serving(written_contents(manifest, architecture), target_of(manifest), folder)}
+    target, architecture = target_of(manifest), written_architecture(folder)
+    is_compiled = architecture and "compiled" in manifest
+    if is_compiled and isinstance(target, Optimum) and target.served_config(config := folder.json(CONFIG)) != config:
+        reason = f"vLLM refuses its {CONFIG}. Replace int-quantized with pack-quantized there"
+        return {**manifest, "serving_obstacle": reason}
+    if architecture:
+        return {**manifest, **serving(written_contents(manifest, architecture), target, folder)}
     return {**manifest, "serving_obstacle": f"its {CONFIG} is missing, or describes no model that is known"}

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,13 +52,13 @@ def _routed_values(block: BlockSpec) -> tuple[int, int]:
     return total, total // len(block.experts.routed) if block.experts else 0
 
 
-def _computing(plan: Plan, linears: Collection[Linear], *, on_cpu: bool) -> int:
-    """What calibrating a block of these linears takes wherever it is computed, hidden states aside."""
-    architecture = plan.source.architecture
+def _computing(plan: Plan, index: int, *, on_cpu: bool) -> int:
+    """What calibrating a block takes wherever it is computed, hidden states aside."""
+    architecture, linears = plan.source.architecture, plan.source.blocks[index].linears.values()
     batch = max(_BATCH_TOKENS, plan.options.seq_len or 0)  # a longer sequence is a batch by itself
     hidden, widest = architecture.hidden, max(max(linear.shape) for linear in linears)
     # Only a few routed experts are held at a time.
-    routed, one_expert = _routed_values(max(architecture.blocks, key=lambda block: len(block.routed)))
+    routed, one_expert = _routed_values(architecture.blocks[index])
     weights = max(0, _values(linears) - routed) + one_expert
     solve, weigh = plan.method.solve, plan.method.weigh_outputs
     size = 4 * one_expert + weights + 4 * widest * (2 * hidden + 5 * batch)
@@ -91,13 +91,15 @@ def estimate(
     if not plan.needs_data:
         return Estimate(working=working, output=plan.output.size)
 
-    computing = _computing(plan, linears, on_cpu=device_memory is None)
+    indices = range(architecture.layers)
+    computing = max(_computing(plan, index, on_cpu=device_memory is None) for index in indices)
     if pixels:  # the tower runs in float32, before any block is read
         passed = plan.source.passed_through
         computing += 4 * sum(tensor.count for name, tensor in passed.items() if architecture.is_in_tower(name))
     streams, width = 1, hidden
     if plan.method.solve:
-        streams, width = 2, max(7 * hidden, 4 * hidden + max(max(linear.shape) for linear in linears))
+        widest = max(max(linear.shape) for index in indices for linear in architecture.blocks[index].linears.values())
+        streams, width = 2, max(7 * hidden, 4 * hidden + widest)
     states = 4 * width * math.ceil(tokens / ranks)
     routed = max(_routed_values(block)[0] for block in architecture.blocks)
     if routed:  # every rank has the experts' inputs and outputs for all the tokens

@@ -159,7 +159,9 @@ def _unpadded_attention(
         key, value = _cached(module, key, value)
         return _attend(query, key, value, mask, **settings).transpose(1, 2).contiguous(), None
     size = min(mask.size, length) if mask else length
-    if size == length and not cap and sinks is None and indices is None and not _is_short_on_cpu(query):
+    # A CPU's only kernel with linear memory needs values as wide as the keys, which latent attention lacks.
+    has_kernel = not (_is_short_on_cpu(query) or (query.is_cpu and value.shape[-1] != key.shape[-1]))
+    if size == length and not cap and sinks is None and indices is None and has_kernel:
         return _attention(module, query, key, value, None, **kwargs)
     return _in_chunks(query, *_cached(module, key, value), window=size, indices=indices, **settings), None
 

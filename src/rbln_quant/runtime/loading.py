@@ -103,11 +103,12 @@ class ModelLoader:
         block.round()
         return block
 
-    def check_whole_fits(self, device: torch.device, flag: str) -> None:
-        """`flag` is what needs the whole model in memory."""
+    def check_whole_fits(self, device: torch.device, flag: str, *, cached_tokens: int) -> None:
+        """`flag` is what needs the whole model in memory, with a KV cache of so many tokens."""
         architecture, name = (self.contents or self.source).architecture, self.source.checkpoint.folder.name
         tables = 1 if architecture.tied or architecture.headless else 2
         needed = 4 * tables * architecture.vocabulary * architecture.hidden
+        needed += 4 * cached_tokens * sum(attention.cached_values(1) for attention in architecture.attentions)
         of_experts = 1 if any(each.quantized for each in self.source.routed_experts()) else 2  # as they are stored
         for block in architecture.blocks[: architecture.layers]:
             for linear_name, linear in block.linears.items():
@@ -152,5 +153,7 @@ class ModelLoader:
         if names.head:
             same = source.tables[names.head] == source.tables[names.embedding]
             set_head(model, names.head, embedding if same else table_reader(source, names.head).floats())
+            if same:  # so that a GPU gets one copy
+                model.get_submodule(names.head).weight = model.get_submodule(names.embedding).weight
             model.generation_config.update(**stored_generation_settings(source))
         return model.eval()

@@ -24,6 +24,7 @@ from ..results import FITTED
 from .attention import IMPLEMENTATION
 from .block import Block
 from .experts import Expert, Experts, StoredLinear, gating_of
+from .indexer import index_in_chunks
 from .weights import StoredWeight, table_reader
 
 
@@ -133,6 +134,8 @@ def fill_block(module: nn.Module, block: Block, *, dynamic: bool = False) -> nn.
     fill_experts(module, block)
     replaced = linears | {experts.module} if experts else linears
     set_tensors(module, {name: v for name, v in block.vectors.items() if name.rpartition(".")[0] not in replaced})
+    if (spec := block.spec.attention) and spec.latent and spec.latent.index_keys:
+        index_in_chunks(module.get_submodule(spec.module))
     if block.kv_scales and block.spec.attention:
         attention = module.get_submodule(block.spec.attention.module)
         attention.register_buffer("k_scale", torch.tensor(block.kv_scales[0]))

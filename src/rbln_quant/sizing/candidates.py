@@ -53,6 +53,8 @@ def _nothing_fits(candidates: list[SchemeCandidate], available: int, unbounded: 
     """`unbounded` is what would fit, were the devices not given."""
     nearest = min(candidates, key=lambda choice: choice["weights"] + choice["kv_cache"])
     ways = [f"{_devices(unbounded)} (leave --num-devices out)"] if unbounded else []
+    is_native = nearest["layout"] != DEFAULT_LAYOUT
+    budget = ", of which vllm-rbln keeps some back and may hold the cache up to four times" if is_native else ""
     if nearest["weights"] > available:
         ways += ["an NPU with more memory", "a smaller model"]
     else:
@@ -61,7 +63,7 @@ def _nothing_fits(candidates: list[SchemeCandidate], available: int, unbounded: 
         ways.append(f"--batch-size {nearest['max_batch_size']}")
     return (
         f"Nothing fits. On {_devices(nearest)}, even {_in_words(nearest)} need "
-        f"{format_size(nearest['weights'] + nearest['kv_cache'])} of each one's {format_size(available)}. "
+        f"{format_size(nearest['weights'] + nearest['kv_cache'])} of each one's {format_size(available)}{budget}. "
         f"Use {', or '.join(ways)}."
     )
 

@@ -212,6 +212,10 @@ class Target(ABC):
     def notes(self, contents: Contents) -> list[str]:
         return []
 
+    def usable_memory(self, architecture: Architecture, *, total: int, weights: int, devices: int) -> int:
+        """Of a device's `total`, the most that its `weights` and one copy of its cache may take together."""
+        return total
+
     def layer_bytes(self, architecture: Architecture, format: NumberFormat | None) -> int:
         """What the blocks that are run take on the devices, with floats at 16 bits."""
         blocks = architecture.blocks[: architecture.layers]

@@ -44,10 +44,11 @@ def memory(
         cached += positions * attention.cached_values(devices)
     state = 2 * sum(block.state for block in architecture.blocks) // devices
     per_sequence = cached * (scheme.cache_format.bits if scheme and scheme.cache_format else 16) // 8 + state
+    weights, total = weights // devices + tower, npu_named(options.npu).memory
     return DeviceMemory(
-        weights=weights // devices + tower,
+        weights=weights,
         kv_cache=per_sequence * (options.batch_size or 1),
-        available=npu_named(options.npu).memory,
+        available=target.usable_memory(architecture, total=total, weights=weights, devices=devices),
     )
 
 

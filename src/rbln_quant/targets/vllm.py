@@ -13,6 +13,9 @@ from .native import has_own_class, paging, ragged_projections, unsupported_famil
 from .npus import npu_named
 from .optimum import OPTIMUM_0_12
 
+# As vllm-rbln budgets a REBEL. Each chiplet holds as many KV heads as the fullest, so a few are copied.
+_USED_SHARE, _BUFFERS, _CHIPLETS = 0.93, 2 << 30, 4
+
 # transformers stacks these families' experts as it loads them. For the others it knows only stacks, in float.
 _STACKED_ON_LOADING = (
     "qwen2_moe",
@@ -148,6 +151,13 @@ class Vllm(Target):
         if paging(contents, length) is None:
             return f"no cache block that vllm-rbln takes suits {length} tokens of this model: change --max-seq-len"
         return None
+
+    def usable_memory(self, architecture: Architecture, *, total: int, weights: int, devices: int) -> int:
+        on_host = 2 * architecture.vocabulary * architecture.hidden // devices  # the embedding
+        left = int(_USED_SHARE * total) - _BUFFERS - (weights - on_host)
+        kv_heads = {1 if each.latent else math.ceil(each.kv_heads / devices) for each in architecture.attentions}
+        copies = max((_CHIPLETS * math.ceil(heads / _CHIPLETS) / heads for heads in kv_heads), default=1)
+        return weights + int(left / copies if left > 0 else left)
 
     def serving_flags(self, contents: Contents, deployment: Deployment) -> list[str]:
         pages, devices = paging(contents, deployment.max_seq_len), deployment.num_devices
