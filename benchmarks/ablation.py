@@ -38,7 +38,6 @@ CHANGES = {
         "head": {"fit_head": None},
     },
     "fp8": {
-        "alignment": {"align_inputs": False},
         "smoothing": {"smooth_inputs": None},
         "keys": {"measure_cache_scales": {"align_keys": False}},
         "refit": {"refit": None},

@@ -250,7 +250,7 @@ def test_the_estimate_covers_a_wide_dense_layer():
                 large("deepseek_v2", intermediate_size=2048, num_hidden_layers=layers, moe_intermediate_size=768)
             )
         )
-        plan = make_plan(source, QUANTIZE, JobOptions(weights="fp8", effort="balanced"))
+        plan = make_plan(source, QUANTIZE, JobOptions(weights="fp8", effort="balanced", layout="vllm"))
         return estimate(plan, tokens=2048, ranks=1, threads=1, max_memory=1 << 40).working
 
     assert working(2) >= working(1)

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from ..families import InputGroup
 from ..planning import Plan
-from ..quant.formats import FP8, NumberFormat
+from ..quant.formats import NumberFormat
 from ..quant.rounding import fake_quantize, fake_quantize_per_token
 from ..runtime.block import Block
 from ..runtime.ranks import Ranks
 from ..runtime.states import States
 from .observers import input_observer, set_input_scale
 from .transforms import centred
-
-_ALIGN_STEPS, _ALIGN_STRIDE = 8, 4  # gains tried within an octave, on every fourth token
 
 
 @dataclass(frozen=True)
@@ -62,19 +60,6 @@ def choose_input_rounding(plan: Plan, block: Block, feed: InputGroup, *, inputs:
             observer.see(values * gain if smooth else values)
         scale, seen = observer.choose_scale(ranks, headroom=smooth.headroom if smooth else 1.0)
         set_input_scale(block, feed, scale, seen)
-        if takes_gains and plan.method.align_inputs:
-            gain = gain * _aligned(inputs, gain / scale, ranks)
     if feed.takes_gains:
         block.rescale(feed, gain)
     return InputRounding(format, gain, scale)
-
-
-def _aligned(inputs: States, to_codes: Tensor, ranks: Ranks) -> Tensor:
-    """fp8 is twice as fine just below a power of two as just above, which matters for near-constant channels."""
-    gains = torch.logspace(0, 1 / _ALIGN_STEPS - 1, _ALIGN_STEPS, base=2, device=to_codes.device)
-    errors = []
-    for values in inputs:
-        sample = values.flatten(0, 1)[1::_ALIGN_STRIDE] * to_codes
-        by_gain = [fake_quantize(sample, 1 / gain, FP8).sub_(sample).square_().sum(0) for gain in gains]
-        errors.append(torch.stack(by_gain))
-    return gains[ranks.sum(torch.stack(errors).sum(0)).argmin(0)]

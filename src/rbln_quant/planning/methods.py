@@ -122,7 +122,6 @@ def _fitting(request: Request, scheme: QuantizationConfig, grid: Grid, effort: s
     return Method(
         transforms=tuple(_transforms(source, scheme, seed)),
         smooth_inputs=SmoothInputs(0.5, headroom=4.0 if scheme.float_inputs else 1.0) if scheme.input_format else None,
-        align_inputs=scheme.float_inputs,
         weigh_outputs=None if has_set_scales else _weighing(source, scheme, effort=effort, seed=seed),
         refit=Refit(entry_ridge=0.3, exit_ridge=1.5) if coarse else Refit(entry_ridge=2.0, exit_ridge=8.0),
         solve=Solve(damping=0.3 if scheme.float_inputs else 0.03, trials=1 if has_set_scales else trials),

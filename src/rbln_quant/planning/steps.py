@@ -102,7 +102,6 @@ class Method:
     smooth_inputs: SmoothInputs | None = None
     carry_input_scales: bool = False  # from the source
     measure_input_scales: MeasureInputScales | None = None
-    align_inputs: bool = False  # move each channel to where a float grid is finest
     carry_cache_scales: bool = False
     measure_cache_scales: MeasureCacheScales | None = None
     weigh_outputs: WeighOutputs | None = None
@@ -122,7 +121,7 @@ class Method:
 
     @property
     def rescales(self) -> bool:
-        return BalanceColumns() in self.transforms or bool(self.smooth_inputs) or self.align_inputs
+        return BalanceColumns() in self.transforms or bool(self.smooth_inputs)
 
     @property
     def needs_data(self) -> bool:
