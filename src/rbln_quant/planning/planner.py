@@ -10,7 +10,7 @@ from ..formats.describe import Source
 from ..notes import Note
 from ..options.groups import JobOptions
 from ..output.layout import Output, as_target_takes, projection_grids
-from ..quant.formats import FORMATS
+from ..quant.formats import FORMATS, FP8, NVFP4
 from ..results import CARRIED, FITTED, FLOAT, ROUNDED
 from ..targets import DEFAULT_LAYOUT, DEFAULT_SDK, EXPERTS_LAYOUT, LAYOUTS, SDKS, check_npu, npu_named, target_for
 from ..targets.scheme import eight_bit_activations
@@ -46,7 +46,7 @@ def _check_fitting_pays(plan: Plan, source: Source) -> None:
     """It takes hours, and experts that stay in float leave it little to save."""
     if not (plan.method.solve and plan.leaves_experts_in_float):
         return
-    for weights in ("nvfp4", "fp8"):
+    for weights in (NVFP4.name, FP8.name):
         job = JobOptions(weights=weights, npu=plan.options.npu, layout=EXPERTS_LAYOUT)
         with suppress(RblnQuantError):
             if not decide(source, QUANTIZE, job).serving["npu_obstacle"]:
