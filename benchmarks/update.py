@@ -17,8 +17,8 @@ LARGE_OUTPUTS = "{work}/SmolLM2-1.7B-Instruct-all"
 # Each table's commands. The last one prints it.
 TABLES = {
     "int4": [f"texts.py {KINDS} --own {{texts}}/calibration.txt {PEER} --work {{work}}"],
-    "int4 at size": [f"{AT_SIZE} {KINDS} {{texts}}/korean.txt --windows 4"],
-    "lambada at size": [AT_SIZE, f"lambada.py {{texts}}/lambada.jsonl {LARGE_OUTPUTS} {LARGE} --count 200"],
+    "int4 at size": [f"{AT_SIZE} {KINDS} {{texts}}/korean.txt --windows 3"],
+    "lambada at size": [AT_SIZE, f"lambada.py {{texts}}/lambada.jsonl {LARGE_OUTPUTS} {LARGE} --count 150"],
     "answers at size": [AT_SIZE, f"answers.py {{texts}}/fiction.txt {LARGE_OUTPUTS}"],
     "lambada": [
         f"texts.py {MEDIUM} --samples 16 --only balanced|peer {PEER} --work {{work}}",

@@ -6,7 +6,6 @@ q is [batch, kv heads, group, tokens, dim], and a cache [blocks, 2, kv heads, 1,
 import functools
 
 import torch
-from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from saved_graphs import float_operators, stand_in
 
 _MEMORY = {}
@@ -119,6 +118,9 @@ def _experts(x, gate, up, down, routing, activation, expert_map, *biases):
 
 
 def _group_experts(x, gate, gate_scale, up, up_scale, down, down_scale, routing, size, activation, *rest, **fp4):
+    # It imports torchvision, which needs rebel.py to have been imported.
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
     def widen(codes, scale, name):
         if fp4.get("weight_dtype"):
             levels = unpack_fp4_from_uint8(

@@ -43,17 +43,18 @@ def test_the_summary_the_card_and_the_report(name, options, cli):
 def test_plans_command_for_an_fp8_cache(length, cli):
     source = servable("qwen3_moe")
     rows = rbln_quant.plan(source, npu=REBEL, max_seq_len=length, batch_size=2)["candidates"]
-    (row,) = [row for row in rows if row["layout"] == "vllm" and row["quantization"]["kv_caches"] == "fp8"]
-    quantize, serve = row["commands"]
-    assert cli(*shlex.split(quantize)[1:], *FEW).exit_code == 0
-    assert_accepted(serve)
+    rows = [row for row in rows if row["layout"] == "vllm" and row["quantization"]["kv_caches"] == "fp8"]
+    assert [row["quantization"]["weights"] for row in rows] == ["fp8", "nvfp4"]
+    for quantize, serve in (row["commands"] for row in rows):
+        assert cli(*shlex.split(quantize)[1:], *FEW).exit_code == 0
+        assert_accepted(serve)
 
 
 def test_plans_commands_for_a_model_that_needs_several_devices():
     Path("config.json").write_text(json.dumps(QWEN3_235B))
     rows = rbln_quant.plan("config.json", npu=REBEL, max_seq_len=32768, batch_size=8)["candidates"]
     lines = [row["commands"][-1] for row in rows if row["layout"] == "vllm"]
-    assert len(lines) == 2 and all("--enable-expert-parallel" in line for line in lines)
+    assert len(lines) == 4 and all("--enable-expert-parallel" in line for line in lines)
     for line in lines:
         folder = Path(shlex.split(line)[2])
         folder.mkdir()

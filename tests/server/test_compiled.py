@@ -26,7 +26,8 @@ SCHEMES = {
     "int8 and an fp8 cache": {"weights": "int8", "kv_cache": "fp8", **FEW},
     "all in fp8": {"weights": "fp8", "activations": "fp8", "kv_cache": "fp8", **FEW},
 }
-SOURCES = {name: lambda name=name: tiny(name)[0] for name in MODELS if " with " not in name}
+NATIVE_ONLY = ("exaone4", "glm4")
+SOURCES = {name: lambda name=name: tiny(name)[0] for name in MODELS if " with " not in name and name not in NATIVE_ONLY}
 SOURCES |= {f"{name} with images": lambda name=name: tiny_vision(name) for name in VISION_MODELS}
 SOURCES |= {name: lambda name=name: published(name) for name in ("qwen3_moe", "qwen2_moe", "qwen3_vl_moe", "mixtral")}
 

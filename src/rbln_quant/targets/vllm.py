@@ -122,6 +122,8 @@ class Vllm(Target):
             way_out = "drop --layout vllm, or use a REBEL NPU"
             if architecture.has_experts and not OPTIMUM_0_12.quantizes_experts(architecture):
                 way_out = "quantized experts need a REBEL NPU, and without --layout vllm they stay in float"
+            if OPTIMUM_0_12.lacks_family(architecture):
+                way_out = "use a REBEL NPU, since optimum-rbln lacks this family"
             raise RblnQuantError(f"vllm-rbln refuses its native path on ATOM ({npu}): {way_out}.")
 
     def keeps_class(self, architecture: Architecture) -> bool:
