@@ -164,7 +164,10 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--work", type=Path, default=Path("out"), help="a folder on the disk to measure")
+    parser.add_argument("--no-bf16", action="store_true", help="as on a processor without those instructions")
     args = parser.parse_args()
+    if args.no_bf16:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"
     args.work.mkdir(parents=True, exist_ok=True)
     sys.stdout.reconfigure(line_buffering=True)
     print("| Job | Ours | Beside | Ratio |\n|---|---|---|---|")

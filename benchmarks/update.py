@@ -26,9 +26,10 @@ TABLES = {
     ],
     "8 bits": [f"accuracy.py {{texts}}/calibration.txt {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
     "int4 ablation": [f"{ABLATION} {MEDIUM} --layers 4"],
-    "nvfp4": [f"nvfp4.py {{texts}}/encyclopaedia.txt {PEER} --work {{work}}"],
+    "nvfp4": [f"nvfp4.py {{texts}}/encyclopaedia.txt --windows 8 {PEER} --work {{work}}"],
     "serving": ["serving.py {texts}/encyclopaedia.txt --work {work}"],
     "speed": [f"speed.py {{texts}}/calibration.txt {PEER} --only disk rounding calibration layer --work {{work}}"],
+    "speed without bf16": [f"speed.py {{texts}}/calibration.txt {PEER} --only calibration --no-bf16 --work {{work}}"],
     "operations": ["operations.py"],
 }
 
