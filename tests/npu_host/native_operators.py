@@ -12,6 +12,8 @@ _MEMORY = {}
 _FP4_ARGUMENTS = (
     "".join(f"Tensor? {name}_proj_scale_2=None, " for name in ("gate", "up", "down")) + "str? weight_dtype=None"
 )
+_CLAMPING = ("swiglu_alpha", "swiglu_limit", "swiglu_beta")  # which the pre-release passes too
+_FP4_ARGUMENTS += "".join(f", float? {name}=None" for name in _CLAMPING)
 
 
 def _attend(q, k, v, scale, start, window=None, sinks=None):
@@ -131,6 +133,7 @@ def _group_experts(x, gate, gate_scale, up, up_scale, down, down_scale, routing,
         blocks = scale.repeat_interleave(int(size), 1).repeat_interleave(int(size), 2)
         return codes.float() * blocks[:, : codes.shape[1], : codes.shape[2]]
 
+    assert all(fp4.get(name) is None for name in _CLAMPING)
     *biases, expert_map = rest
     weights = widen(gate, gate_scale, "gate"), widen(up, up_scale, "up"), widen(down, down_scale, "down")
     return _experts(x, *weights, routing, activation, expert_map, *biases)
