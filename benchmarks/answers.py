@@ -36,7 +36,7 @@ def main():
     print(f"| float | {finished:.0%} | {looped:.0%} | {length:.0f} | | |")
     for job, each in zip(args.jobs, answers, strict=True):
         own = f"{each['finished']:.0%} | {each['looped']:.0%} | {each['length']:.0f}"
-        print(f"| {job} | {own} | {each['identical']:.0%} | {each['first_difference']} |")
+        print(f"| {job} | {own} | {each['identical']:.0%} | {each['first_difference'] or 0:g} |")
 
 
 if __name__ == "__main__":
