@@ -139,10 +139,12 @@ def _same_prompts(
             same[number] = (answer, theirs)
             continue
         # A template may write the date, which is another in the server's time zone.
-        ours, *others = (_prompt_ids(answer, tokenizer, time + timedelta(days)) for days in (0, -1, 1))
-        if alike := [ids for ids in (ours, *others) if len(ids) == answer["prompt_tokens"] and theirs in (None, ids)]:
-            same[number] = (answer, alike[0])
+        readings = (_prompt_ids(answer, tokenizer, time + timedelta(days)) for days in (0, -1, 1))
+        alike = next((ids for ids in readings if len(ids) == answer["prompt_tokens"] and theirs in (None, ids)), None)
+        if alike is not None:
+            same[number] = (answer, alike)
             continue
+        ours = _prompt_ids(answer, tokenizer, time)
         counts = f"it reads prompt {number} as {answer['prompt_tokens']} tokens, and this folder as {len(ours)}"
         if theirs:
             counts += f", which part at token {_first_difference(ours, theirs) + 1}"

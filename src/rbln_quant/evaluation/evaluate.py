@@ -271,6 +271,6 @@ def compare_checkpoints(options: CompareOptions) -> Comparison:
     )
     for each, result in zip(opened, scored, strict=True):
         if result.evaluation["saved"]:
-            is_judged = options.has_limit or (options.no_worse and each is opened[0])
+            is_judged = options.judges(is_first=each is opened[0])
             save_result(each.checkpoint.folder.path, result.evaluation, comparison, is_judged=is_judged)
     return comparison

@@ -148,8 +148,8 @@ def _answer_notes(answers: ComparedAnswers, limit: float | None, *, is_judged: b
 def gate_notes(
     scores: Scores, observed: Observed, notes: Iterable[Note], options: ScoringOptions, *, is_first: bool
 ) -> Iterator[Note]:
-    """The failures. Bad answers get a warning where there is no gate, and --no-worse is one only for the first."""
-    is_judged = options.has_limit or (options.has_gate and is_first)
+    """The failures. Bad answers get a warning where there is no gate."""
+    is_judged = options.judges(is_first=is_first)
     if options.has_gate:
         yield from (_failure(note.code, _VOIDING[note.code]) for note in notes if note.code in _VOIDING)
     if is_judged:

@@ -153,6 +153,10 @@ class ScoringOptions(HubOptions, AdapterOptions, MachineOptions, TaskOptions, An
     def has_gate(self) -> bool:
         return self.has_limit
 
+    def judges(self, *, is_first: bool) -> bool:
+        """Whether a gate applies to a checkpoint. --no-worse is one only for the first."""
+        return self.has_limit or (self.has_gate and is_first)
+
 
 @dataclass(frozen=True)
 class EvaluateOptions(ScoringOptions):

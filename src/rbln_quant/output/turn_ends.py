@@ -30,8 +30,8 @@ def may_lack_turn_end(source: Source) -> bool:
     folder = source.checkpoint.folder
     if not has_tokenizer(folder):
         return False
-    settings, ends = _settings(folder, TOKENIZER_CONFIG), end_tokens(source)
     if source.checkpoint.adapter or has_chat_template(folder):
         return True
+    settings, ends = _settings(folder, TOKENIZER_CONFIG), end_tokens(source)
     added = _settings(folder, TOKENIZER).get("added_tokens") or ()
     return settings.get("eos_token") not in (None, *(each.get("content") for each in added if each.get("id") in ends))

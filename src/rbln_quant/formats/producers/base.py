@@ -102,9 +102,12 @@ class Producer:
         """The declared number format of the KV cache."""
         return None
 
+    def _stated(self) -> set[tuple[str, str]]:
+        return {(key, str(value).lower()) for key, value in _leaves(self.settings)}
+
     def seems_fp8(self) -> bool:
         """From the settings alone, which is enough to rank schemes by. Only the tensors' headers say for certain."""
-        found = {(key, str(value).lower()) for key, value in _leaves(self.settings)}
+        found = self._stated()
         has_four_bits = any(key.endswith("bits") and value == "4" for key, value in found)
         names = [value for _, value in found]
         has_floats = ("type", "float") in found or any(word in name for name in names for word in _FLOAT_WORDS)
@@ -112,7 +115,7 @@ class Producer:
 
     def seems_nvfp4(self) -> bool:
         """Likewise. compressed-tensors has it in no word if its format is mixed."""
-        found = {(key, str(value).lower()) for key, value in _leaves(self.settings)}
+        found = self._stated()
         by_numbers = {("type", "float"), ("num_bits", "4"), ("strategy", "tensor_group")} <= found
         return by_numbers or any("nvfp4" in value for _, value in found)
 
